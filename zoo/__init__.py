@@ -1,0 +1,15 @@
+"""A model zoo for decoder-only transformers. Training lives in `zoo.training`, so that this needs no Lightning."""
+
+from zoo.components.attend import attend
+from zoo.components.attention import GroupedQueryAttention, MultiHeadAttention
+from zoo.components.block import TransformerDecoderBlock
+from zoo.components.cache import KVCache
+from zoo.components.context import Context
+from zoo.components.feedforward import MLP, SwiGLU
+from zoo.components.norms import LayerNorm, RMSNorm
+from zoo.components.positions import LearnedPositions, Llama3RotaryPositions, NoPositions, RotaryPositions
+from zoo.components.roles import Attention, Block, Decoder, FeedForward, Norm, Positions
+from zoo.inference.generation import generate
+from zoo.models.gpt import GPT
+from zoo.models.looped import LoopedGPT
+from zoo.registry import register

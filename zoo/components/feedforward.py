@@ -1,0 +1,59 @@
+"""Feed-forward networks."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from zoo.components.linear import Linear
+from zoo.components.roles import FeedForward
+from zoo.errors import require_choice
+from zoo.registry import register
+
+
+class ReLUSquared(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu(x).square()
+
+
+_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "gelu": nn.GELU,
+    "gelu_tanh": partial(nn.GELU, approximate="tanh"),
+    "relu2": ReLUSquared,
+}
+
+
+@register
+class MLP(nn.Sequential, FeedForward):
+    """Linear, activation, Linear.
+
+    Args:
+        activation: Exact GELU, its tanh form, or squared ReLU.
+        bias: Whether the projections have biases.
+    """
+
+    def __init__(
+        self, d_model: int, d_ff: int, *, activation: Literal["gelu", "gelu_tanh", "relu2"] = "gelu", bias: bool = True
+    ) -> None:
+        require_choice("activation", activation, _ACTIVATIONS)
+        super().__init__(Linear(d_model, d_ff, bias=bias), _ACTIVATIONS[activation](), Linear(d_ff, d_model, bias=bias))
+
+
+@register
+class SwiGLU(FeedForward):
+    """A feed-forward network gated by SiLU, as in Llama. It has three matrices where the MLP has two.
+
+    Args:
+        bias: Whether the projections have biases.
+    """
+
+    def __init__(self, d_model: int, d_ff: int, *, bias: bool = False) -> None:
+        super().__init__()
+        self.gate_up_proj = Linear(d_model, 2 * d_ff, bias=bias)
+        self.down_proj = Linear(d_ff, d_model, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_up_proj(x).chunk(2, dim=-1)
+        return self.down_proj(F.silu(gate) * up)

@@ -1,0 +1,48 @@
+"""Norms over the last dimension."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from zoo.components.roles import Norm
+from zoo.errors import require_positive
+from zoo.registry import register
+
+
+@register
+class LayerNorm(Norm):
+    """Scales each position to zero mean and unit variance.
+
+    Args:
+        gain: Whether a learned factor follows.
+        bias: Whether a learned offset follows.
+        eps: Added to the variance.
+    """
+
+    def __init__(self, d_model: int, *, gain: bool = True, bias: bool = True, eps: float = 1e-5) -> None:
+        super().__init__()
+        require_positive(eps=eps)
+        self.eps = eps
+        self.weight = nn.Parameter(torch.ones(d_model)) if gain else None
+        self.bias = nn.Parameter(torch.zeros(d_model)) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps)
+
+
+@register
+class RMSNorm(LayerNorm):
+    """Scales each position to unit root mean square.
+
+    Args:
+        gain: Whether a learned factor follows.
+        bias: Whether a learned offset follows.
+        eps: Added to the mean square.
+    """
+
+    def __init__(self, d_model: int, *, gain: bool = True, bias: bool = False, eps: float = 1e-5) -> None:
+        super().__init__(d_model, gain=gain, bias=bias, eps=eps)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = F.rms_norm(x, x.shape[-1:], self.weight, self.eps)
+        return x if self.bias is None else x + self.bias

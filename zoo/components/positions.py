@@ -1,0 +1,102 @@
+"""Ways to tell a model where each token stands."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from zoo.components.context import Context
+from zoo.components.roles import Positions
+from zoo.errors import ZooError, require_positive
+from zoo.registry import register
+
+
+@register
+class NoPositions(Positions):
+    """No position signal beyond the causal mask."""
+
+    def __init__(self, d_model: int, context_length: int) -> None:
+        super().__init__()
+
+
+@register
+class LearnedPositions(Positions):
+    """A learned vector per position, added to the token embeddings."""
+
+    def __init__(self, d_model: int, context_length: int) -> None:
+        super().__init__()
+        self.table = nn.Embedding(context_length, d_model)
+
+    def embed(self, x: Tensor, context: Context) -> Tensor:
+        return x + self.table(context.positions)
+
+
+@register
+class RotaryPositions(Positions):
+    """Rotates queries and keys by angles that grow with the position. Channel i pairs with i + head_dim / 2.
+
+    Args:
+        theta: The base of the wavelengths.
+    """
+
+    def __init__(self, d_model: int, context_length: int, *, theta: float = 10_000.0) -> None:
+        super().__init__()
+        require_positive(theta=theta)
+        self.theta = theta
+
+    def rotate(self, q: Tensor, k: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        memo = {} if torch.compiler.is_compiling() else context.memo  # a traced block must not write to its input
+        key = self, q.size(-1), q.dtype
+        if key not in memo:
+            memo[key] = self._tables(context.positions, q.size(-1), q.dtype)
+        cos, sin = memo[key]
+        half = q.size(-1) // 2
+        return torch.addcmul(q * cos, q.roll(half, -1), sin), torch.addcmul(k * cos, k.roll(half, -1), sin)
+
+    def _tables(self, positions: Tensor, head_dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        if head_dim % 2:
+            raise ZooError(f"Rotary positions need an even head size, not {head_dim}. Change d_model or n_heads.")
+        # The angles are fp32 whatever the model's dtype: bf16 cannot tell position 8,000 from 8,010.
+        exponents = torch.arange(0, head_dim, 2, device=positions.device, dtype=torch.float32) / head_dim
+        angles = positions[:, None, :, None] * self._stretch(1 / self.theta**exponents)  # (B, 1, T, head_dim / 2)
+        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+        return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+    def _stretch(self, frequencies: Tensor) -> Tensor:
+        return frequencies
+
+
+@register
+class Llama3RotaryPositions(RotaryPositions):
+    """Rotary positions whose slow rotations are slowed further, for a context longer than the original one.
+
+    Args:
+        theta: The base of the wavelengths.
+        factor: How much the slow rotations are slowed.
+        low_freq_factor: A rotation with fewer turns than this over the original context is slowed in full.
+        high_freq_factor: One with more turns than this is left alone. Those between are blended.
+        original_context_length: The context before it was extended.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        context_length: int,
+        *,
+        theta: float = 500_000.0,
+        factor: float = 8.0,
+        low_freq_factor: float = 1.0,
+        high_freq_factor: float = 4.0,
+        original_context_length: int = 8192,
+    ) -> None:
+        super().__init__(d_model, context_length, theta=theta)
+        require_positive(factor=factor, original_context_length=original_context_length)
+        if high_freq_factor <= low_freq_factor:
+            raise ZooError(f"high_freq_factor ({high_freq_factor}) must exceed low_freq_factor ({low_freq_factor}).")
+        self.factor, self.low, self.high = factor, low_freq_factor, high_freq_factor
+        self.original_context_length = original_context_length
+
+    def _stretch(self, frequencies: Tensor) -> Tensor:
+        turns = frequencies * self.original_context_length / (2 * math.pi)
+        kept = ((turns - self.low) / (self.high - self.low)).clamp(0, 1)
+        return torch.lerp(frequencies / self.factor, frequencies, kept)

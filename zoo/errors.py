@@ -1,0 +1,50 @@
+"""The one error that means "the input is wrong", and helpers that word it."""
+
+import difflib
+import math
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class ZooError(ValueError):
+    """Input that cannot be used. The message names the cause and the fix; commands print it without a traceback."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice nearest to a misspelt word, or else all of them."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    if nearest:
+        return f"Did you mean {by_lower_case[nearest[0]]}?"
+    return f"Choose from: {', '.join(by_lower_case.values())}." if by_lower_case else "There are none."
+
+
+def require_choice(name: str, value: str, choices: Iterable[str]) -> None:
+    if value not in choices:
+        raise ZooError(f"{name} cannot be {value!r}. {suggest(str(value), choices)}")
+
+
+def require_positive(**values: float | None) -> None:
+    """Refuse zero, negative and non-finite values. None stands for "not set" and passes."""
+    for name, value in values.items():
+        if value is not None and not 0 < value < math.inf:
+            raise ZooError(f"{name} must be greater than 0 and finite, but is {value}.")
+
+
+def require_within(low: float, below: float, **values: float) -> None:
+    for name, value in values.items():
+        if not low <= value < below:
+            upper = f"less than {below}" if below < math.inf else "finite"
+            raise ZooError(f"{name} must be at least {low} and {upper}, but is {value}.")
+
+
+def locate(error: BaseException) -> str:
+    """An exception in one line, with the last place in the user's own code that it passed through."""
+    if isinstance(error, SyntaxError):
+        return f"{error.filename}, line {error.lineno}: SyntaxError: {error.msg}"
+    libraries = (str(Path(__file__).parent), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
+    place = f"{frames[-1].filename}, line {frames[-1].lineno}: " if frames else ""
+    return f"{place}{error}" if isinstance(error, ZooError) else f"{place}{type(error).__name__}: {error}"

@@ -1,0 +1,1 @@
+"""Stacks of blocks, as plain `nn.Module`s."""

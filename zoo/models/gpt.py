@@ -1,0 +1,128 @@
+"""The GPT: embeddings, a stack of blocks, a norm and a head."""
+
+from collections.abc import Iterable
+from itertools import cycle, islice
+
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from zoo.components.block import TransformerDecoderBlock
+from zoo.components.cache import KVCache
+from zoo.components.context import Context
+from zoo.components.head import Head
+from zoo.components.norms import LayerNorm
+from zoo.components.positions import LearnedPositions
+from zoo.components.roles import Block, BlockSlot, Decoder, Norm, NormSlot, Positions, PositionsSlot
+from zoo.errors import ZooError, require_positive, require_within
+from zoo.models.init import Init, initialise
+from zoo.registry import describe, fill, register
+
+
+@register
+class GPT(Decoder):
+    """A stack of decoder blocks that predicts the next token.
+
+    Example:
+        net = GPT(vocab_size=257, d_model=128, n_heads=4, n_layers=4, context_length=256)
+        logits = net(tokens)  # (B, T) -> (B, T, 257)
+
+    Args:
+        vocab_size: Rows of the embedding. `zoo fit` takes the tokenizer's size unless you round it up.
+        d_model: The width of the residual stream.
+        n_heads: Attention heads per block.
+        n_layers: Blocks in the stack.
+        context_length: The most tokens that the model reads at once.
+        d_ff: The hidden width of the feed-forward networks; 4 x d_model by default.
+        block: The block of every layer.
+        blocks: In place of `block`, a pattern of blocks that repeats through the layers.
+        positions: How the model learns where a token stands.
+        norm: The norm before the head.
+        tie_head: Whether the head shares the embedding's weights.
+        dropout: The rate on the embeddings and on what each block adds to the stream.
+        init: How the weights are drawn.
+        activation_checkpointing: Whether blocks are computed again in the backward pass, to save memory.
+    """
+
+    def __init__(
+        self,
+        vocab_size: int,
+        d_model: int = 128,
+        n_heads: int = 4,
+        n_layers: int = 4,
+        context_length: int = 256,
+        *,
+        d_ff: int | None = None,
+        block: BlockSlot = TransformerDecoderBlock,
+        blocks: list[BlockSlot] | None = None,
+        positions: PositionsSlot = LearnedPositions,
+        norm: NormSlot = LayerNorm,
+        tie_head: bool = True,
+        dropout: float = 0.0,
+        init: Init = "gpt2",
+        activation_checkpointing: bool = False,
+    ) -> None:
+        super().__init__()
+        require_positive(vocab_size=vocab_size, d_model=d_model, n_layers=n_layers, context_length=context_length)
+        require_positive(n_heads=n_heads, d_ff=d_ff)
+        require_within(0, 1, dropout=dropout)
+        if blocks and describe(block) != describe(TransformerDecoderBlock):
+            raise ZooError("blocks takes the place of block, so set only one of the two.")
+        if blocks and len(blocks) > n_layers:
+            raise ZooError(f"blocks lists {len(blocks)} blocks, but n_layers is only {n_layers}.")
+        self.vocab_size, self.context_length = vocab_size, context_length
+        self.activation_checkpointing = activation_checkpointing
+
+        slots = islice(cycle(blocks or [block]), n_layers)
+        self.embedding = nn.Embedding(vocab_size, d_model)
+        self.positions = fill(Positions, positions, d_model, context_length)
+        self.dropout = nn.Dropout(0.0)
+        self.blocks = nn.ModuleList(fill(Block, slot, d_model, n_heads, d_ff or 4 * d_model) for slot in slots)
+        self.norm = fill(Norm, norm, d_model)
+        self.head = Head(d_model, vocab_size)
+        if tie_head:
+            self.head.weight = self.embedding.weight
+        for module in self.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = module.p or dropout  # a part's own rate stands
+        initialise(self, init, self.blocks, self.head, tie_head)
+
+    def layers(self) -> Iterable[nn.Module]:
+        """The blocks in the order in which they are applied."""
+        return self.blocks
+
+    def forward(
+        self,
+        tokens: Tensor,
+        targets: Tensor | None = None,
+        *,
+        attention_mask: Tensor | None = None,
+        documents: Tensor | None = None,
+        cache: KVCache | None = None,
+        last_only: bool = False,
+    ) -> Tensor:
+        """Logits, (B, T, vocab_size), or with `targets` the mean loss.
+
+        Args:
+            tokens: Token ids, (B, T).
+            targets: The token that follows each one, (B, T), or -100 to leave it out.
+            attention_mask: (B, T), false on left or right padding.
+            documents: (B, T) ascending numbers. A token sees only its own document.
+            cache: Holds the tokens that came before these, and takes these in.
+            last_only: Whether to give the last position's logits alone, (B, 1, vocab_size).
+        """
+        self._validate(tokens, targets, cache)
+        context = Context.of(tokens, attention_mask, documents, cache, self.positions)
+        x = self.dropout(self.positions.embed(self.embedding(tokens), context))  # (B, T, d_model)
+        recompute = self.activation_checkpointing and self.training and cache is None
+        for block in self.layers():
+            x = checkpoint(block, x, context, use_reentrant=False) if recompute else block(x, context)
+        return self.head(self.norm(x[:, -1:] if last_only else x), targets)
+
+    def _validate(self, tokens: Tensor, targets: Tensor | None, cache: KVCache | None) -> None:
+        if tokens.dim() != 2:
+            raise ZooError(f"tokens must have 2 dimensions, (B, T), but has {tokens.dim()}: {tuple(tokens.shape)}.")
+        if targets is not None and targets.shape != tokens.shape:
+            raise ZooError(f"targets must have the shape {tuple(tokens.shape)}, but has {tuple(targets.shape)}.")
+        length = tokens.size(1) + (cache.length if cache else 0)
+        if length > self.context_length:
+            raise ZooError(f"The input has {length} tokens, but context_length is {self.context_length}.")

@@ -1,0 +1,126 @@
+"""Names for parts, and a part as plain data.
+
+A description is `{"class_path": <registered name>, "init_args": {<option>: <plain value or description>}}`. Configs and
+checkpoints both hold descriptions, and turning one back into a part looks up names here and imports nothing.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar, TypeVar
+
+from torch import nn
+
+from zoo.errors import ZooError, suggest
+
+Description = dict[str, Any]
+
+
+class Part(nn.Module):
+    """The base of the roles. `sizes` names what a role's constructor takes by position, ahead of its options."""
+
+    sizes: ClassVar[tuple[str, ...]] = ()
+
+
+P = TypeVar("P", bound=Part)
+
+PARTS: dict[str, type[Part]] = {}
+
+
+def register(cls: type[P]) -> type[P]:
+    """Make a part available under its class name, in YAML, on the command line and in checkpoints.
+
+    Example:
+        @zoo.register
+        class Gate(zoo.FeedForward):
+            def __init__(self, d_model: int, d_ff: int, *, slope: float = 1.0) -> None: ...
+    """
+    if not (isinstance(cls, type) and issubclass(cls, Part)):
+        roles = ", ".join(f"zoo.{role.__name__}" for role in Part.__subclasses__())
+        raise ZooError(f"{getattr(cls, '__name__', cls)} cannot be registered: it must subclass one of {roles}.")
+    if taken := PARTS.get(cls.__name__):
+        raise ZooError(f"The name {cls.__name__} is already registered, by {taken.__module__}. Rename your class.")
+    PARTS[cls.__name__] = cls
+    return cls
+
+
+def role_of(cls: type[Part]) -> type[Part]:
+    return next(base for base in cls.__mro__ if Part in base.__bases__)
+
+
+def names(role: type[Part] = Part) -> list[str]:
+    return [name for name, cls in PARTS.items() if issubclass(cls, role)]
+
+
+def find(name: str, role: type[Part] = Part) -> type[Part]:
+    if name not in PARTS:
+        raise ZooError(
+            f"No part named {name} is registered. {suggest(name, names(role))}\n"
+            "For a part of your own, pass --plugin FILE_OR_MODULE (in Python, import it first)."
+        )
+    _require_role(PARTS[name], role)
+    return PARTS[name]
+
+
+def fill(role: type[P], slot: Callable[..., P], *sizes: int) -> P:
+    """A fresh part from a slot's factory. A part of another role is refused."""
+    cls = slot.func if isinstance(slot, partial) else slot
+    if isinstance(cls, type) and issubclass(cls, Part):
+        _require_role(cls, role)
+    return slot(*sizes)
+
+
+def _require_role(cls: type[Part], role: type[Part]) -> None:
+    if not issubclass(cls, role):
+        raise ZooError(
+            f"{cls.__name__} has the role {role_of(cls).__name__}, but this slot takes the role {role.__name__}: "
+            f"{', '.join(names(role))}."
+        )
+
+
+def options(cls: type[Part]) -> dict[str, inspect.Parameter]:
+    """What a part's constructor takes after its sizes, with whatever `**kwargs` hands on to its base class."""
+    found: dict[str, inspect.Parameter] = {}
+    for base in cls.__mro__[: cls.__mro__.index(Part)]:
+        if "__init__" in vars(base):
+            _, *parameters = inspect.signature(vars(base)["__init__"], eval_str=True).parameters.values()
+            named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+            found |= {p.name: p for p in named if p.name not in found and not _is_size(p, parameters, cls)}
+            if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+                break
+    return found
+
+
+def _is_size(parameter: inspect.Parameter, parameters: list[inspect.Parameter], cls: type[Part]) -> bool:
+    return parameter.kind is not parameter.KEYWORD_ONLY and parameters.index(parameter) < len(cls.sizes)
+
+
+def describe(value: Any) -> Any:
+    """A part's class, or a `functools.partial` of one, as a description with every default filled in."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if type(value) in (list, tuple):
+        return type(value)(describe(item) for item in value)
+    if type(value) is dict:
+        return {key: describe(item) for key, item in value.items()}
+    cls, given = (value.func, value.keywords) if isinstance(value, partial) and not value.args else (value, {})
+    if PARTS.get(getattr(cls, "__name__", "")) is not cls:
+        raise ZooError(
+            f"{value!r} cannot be stored in a checkpoint. An option must be a plain value, a class marked with "
+            "@zoo.register, or functools.partial of such a class with keywords."
+        )
+    defaults = {name: p.default for name, p in options(cls).items() if name in given or p.default is not p.empty}
+    return {"class_path": cls.__name__, "init_args": describe(defaults | given)}
+
+
+def resolve(value: Any) -> Any:
+    """The reverse of `describe`: each description becomes a factory."""
+    if type(value) in (list, tuple):
+        return type(value)(resolve(item) for item in value)
+    if not (isinstance(value, dict) and "class_path" in value):
+        return value
+    cls, given = find(value["class_path"]), value.get("init_args", {})
+    known = options(cls)
+    for name in given.keys() - known.keys():
+        raise ZooError(f"{cls.__name__} has no option {name}. {suggest(name, known)}")
+    return partial(cls, **{name: resolve(item) for name, item in given.items()})
