@@ -10,6 +10,35 @@ from zoo.components.norms import LayerNorm, RMSNorm
 from zoo.components.positions import LearnedPositions, Llama3RotaryPositions, NoPositions, RotaryPositions
 from zoo.components.roles import Attention, Block, Decoder, FeedForward, Norm, Positions
 from zoo.inference.generation import generate
+from zoo.io.loading import load
 from zoo.models.gpt import GPT
 from zoo.models.looped import LoopedGPT
 from zoo.registry import register
+
+__all__ = [
+    "GPT",
+    "MLP",
+    "Attention",
+    "Block",
+    "Context",
+    "Decoder",
+    "FeedForward",
+    "GroupedQueryAttention",
+    "KVCache",
+    "LayerNorm",
+    "LearnedPositions",
+    "Llama3RotaryPositions",
+    "LoopedGPT",
+    "MultiHeadAttention",
+    "NoPositions",
+    "Norm",
+    "Positions",
+    "RMSNorm",
+    "RotaryPositions",
+    "SwiGLU",
+    "TransformerDecoderBlock",
+    "attend",
+    "generate",
+    "load",
+    "register",
+]

@@ -124,3 +124,19 @@ def resolve(value: Any) -> Any:
     for name in given.keys() - known.keys():
         raise ZooError(f"{cls.__name__} has no option {name}. {suggest(name, known)}")
     return partial(cls, **{name: resolve(item) for name, item in given.items()})
+
+
+def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under the dotted keys of the command line: `{"mlp": "MLP", "mlp.bias": True}`."""
+    flat = {}
+    for name, value in settings.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, list | tuple) and any(isinstance(item, dict) for item in value):
+            value = dict(enumerate(value))
+        if isinstance(value, dict) and "class_path" in value:
+            flat |= {key: value["class_path"]} | flatten(value.get("init_args", {}), f"{key}.")
+        elif isinstance(value, dict):
+            flat |= flatten(value, f"{key}.")
+        else:
+            flat[key] = list(value) if isinstance(value, tuple) else value
+    return flat

@@ -78,7 +78,8 @@ class Decoder(Part):
 def description_of(net: Decoder) -> Description:
     """The description from which `registry.resolve` builds this model again."""
     args, kwargs = net._arguments
-    return describe(partial(type(net), **dict(zip(options(type(net)), args, strict=False)), **kwargs))
+    positional = [name for name, option in options(type(net)).items() if option.kind is not option.KEYWORD_ONLY]
+    return describe(partial(type(net), **dict(zip(positional, args, strict=False)), **kwargs))
 
 
 def accepts(net: Decoder, *keywords: str) -> bool:

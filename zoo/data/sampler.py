@@ -1,0 +1,61 @@
+"""Which tokens make up a batch. A batch is a function of the seed and its number, so there is no state to save."""
+
+import hashlib
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+IGNORE = -100  # a target that is left out of the loss
+
+
+class Batch(NamedTuple):
+    tokens: Tensor  # (B, T)
+    targets: Tensor  # (B, T)
+    documents: Tensor | None = None  # (B, T), if attention stays within documents
+
+
+def count_windows(n_tokens: int, seq_len: int) -> int:
+    """The windows in an epoch. Each is seq_len + 1 tokens, and shares its last one with the next window."""
+    return (n_tokens - 1) // seq_len
+
+
+def training_starts(numbers: Iterable[int], n_windows: int, seq_len: int, seed: int) -> list[int]:
+    """Where a run's sequences with these numbers start. Every epoch visits each window once, in an order of its own."""
+    places = (divmod(number, n_windows) for number in numbers)
+    return [shuffled(index, n_windows, mix(seed, epoch)) * seq_len for epoch, index in places]
+
+
+def shuffled(index: int, size: int, key: int) -> int:
+    """Item `index` of a random permutation of range(size), in constant memory.
+
+    A Feistel network permutes the numbers below a power of four; applying it until the result is below `size`
+    permutes range(size).
+    """
+    bits = max(1, math.ceil((size - 1).bit_length() / 2))
+    while True:
+        left, right = divmod(index, 1 << bits)
+        for turn in range(4):
+            left, right = right, left ^ (mix(key, turn, right) % (1 << bits))
+        index = left << bits | right
+        if index < size:
+            return index
+
+
+def mix(*numbers: int) -> int:
+    """A 63-bit hash that is the same on every machine and in every release."""
+    return int.from_bytes(hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest()) >> 1
+
+
+def gather(tokens: np.ndarray, starts: list[int], seq_len: int, separator: int | None) -> Batch:
+    """The windows at `starts`. What lies past the end of `tokens` is not scored. `separator` ends a document."""
+    rows = np.full((len(starts), seq_len + 1), IGNORE, np.int64)
+    for row, start in zip(rows, starts, strict=True):
+        window = tokens[start : start + seq_len + 1]
+        row[: len(window)] = window
+    inputs, targets = torch.from_numpy(rows[:, :-1].clip(min=0)), torch.from_numpy(rows[:, 1:].copy())
+    # A separator opens the next document, so that the model learns how documents begin.
+    return Batch(inputs, targets, None if separator is None else (inputs == separator).cumsum(1))

@@ -1,0 +1,120 @@
+"""Text to token ids and back. Text that merely spells a special token stays text."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import tokenizers as library
+
+from zoo.errors import ZooError
+from zoo.files import read_json
+from zoo.hub import fetch
+
+END_OF_TEXT = "<|endoftext|>"
+_END_NAMES = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
+
+
+class ByteTokenizer:
+    """A token is a byte of UTF-8, and 256 is end-of-text."""
+
+    vocab_size = 257
+    end_of_text = 256
+
+    def encode(self, text: str) -> list[int]:
+        return list(text.encode())
+
+    def encode_many(self, texts: list[str]) -> list[np.ndarray]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return b"".join(bytes([i]) if i < 256 else END_OF_TEXT.encode() for i in ids).decode(errors="replace")
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind": "bytes"}
+
+    def as_library(self) -> library.Tokenizer:
+        """The same ids from the `tokenizers` library, which is far too slow at this for anything but export."""
+        # Its alphabet spells a printable byte as itself, and the others, in order, as the characters from 256 up.
+        alphabet = set(library.pre_tokenizers.ByteLevel.alphabet())
+        stand_ins = iter(sorted(letter for letter in alphabet if ord(letter) > 255))
+        vocab = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+        tokenizer = _byte_level(library.models.BPE(vocab, merges=[]))
+        tokenizer.add_special_tokens([END_OF_TEXT])
+        return tokenizer
+
+
+class LibraryTokenizer:
+    """A tokenizer of the `tokenizers` library, with one of its tokens named as end-of-text."""
+
+    def __init__(self, tokenizer: library.Tokenizer, end_of_text: int) -> None:
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        tokenizer.post_processor = None  # it would add special tokens
+        tokenizer.encode_special_tokens = True
+        self._tokenizer, self.end_of_text = tokenizer, end_of_text
+        self.vocab_size: int = max(tokenizer.get_vocab().values()) + 1
+
+    @classmethod
+    def train(cls, texts: Iterable[str], vocab_size: int) -> Self:
+        """A byte-level BPE. A small corpus may give it fewer tokens than `vocab_size`."""
+        tokenizer = _byte_level(library.models.BPE())
+        trainer = library.trainers.BpeTrainer(
+            vocab_size=vocab_size,
+            special_tokens=[END_OF_TEXT],
+            initial_alphabet=library.pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        tokenizer.train_from_iterator(texts, trainer)
+        return cls(tokenizer, tokenizer.token_to_id(END_OF_TEXT))
+
+    @classmethod
+    def open(cls, source: str) -> Self:
+        """From a `tokenizer.json`, a model folder or a hub name. End-of-text is added if there is none."""
+        is_file = Path(source).is_file()
+        file = Path(source) if is_file else fetch(source, "tokenizer.json")
+        if file is None:
+            raise ZooError(f"{source} has no tokenizer.json.")
+        try:
+            tokenizer = library.Tokenizer.from_str(file.read_text("utf-8-sig"))
+        except Exception as error:  # the library raises nothing narrower
+            raise ZooError(f"{file} is not a tokenizer.json: {error}") from None
+
+        settings = fetch(str(file.parent) if is_file else source, "tokenizer_config.json")
+        named = read_json(settings).get("eos_token") if settings else None
+        candidates = [named["content"] if isinstance(named, dict) else named or END_OF_TEXT, *_END_NAMES]
+        name = next((name for name in candidates if tokenizer.token_to_id(name) is not None), END_OF_TEXT)
+        tokenizer.add_special_tokens([name])
+        return cls(tokenizer, tokenizer.token_to_id(name))
+
+    def encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False).ids
+
+    def encode_many(self, texts: list[str]) -> list[np.ndarray]:
+        return [np.array(one.ids, np.uint32) for one in self._tokenizer.encode_batch_fast(texts, False, False)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(ids), skip_special_tokens=False)
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind": "tokenizers", "json": self._tokenizer.to_str(), "end_of_text": self.end_of_text}
+
+    def as_library(self) -> library.Tokenizer:
+        return self._tokenizer
+
+
+Tokenizer = ByteTokenizer | LibraryTokenizer
+
+
+def rebuild(description: dict[str, Any]) -> Tokenizer:
+    """The reverse of a tokenizer's `describe`."""
+    if description["kind"] == "bytes":
+        return ByteTokenizer()
+    return LibraryTokenizer(library.Tokenizer.from_str(description["json"]), description["end_of_text"])
+
+
+def _byte_level(model: library.models.Model) -> library.Tokenizer:
+    tokenizer = library.Tokenizer(model)
+    tokenizer.pre_tokenizer = library.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = library.decoders.ByteLevel()
+    return tokenizer

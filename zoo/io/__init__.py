@@ -1,0 +1,1 @@
+"""Checkpoints, and Hugging Face folders in both directions."""

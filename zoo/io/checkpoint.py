@@ -1,0 +1,87 @@
+"""The checkpoint file. docs/formats.md describes it."""
+
+import pickle
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from zoo.components.roles import Decoder, description_of
+from zoo.data.tokenizers import Tokenizer, rebuild
+from zoo.errors import ZooError
+from zoo.files import atomic
+from zoo.models.build import build_with_weights
+
+FORMAT = 1
+
+Checkpoint = dict[str, Any]
+
+
+class DamagedCheckpoint(ZooError):
+    """The file is not whole, so an older checkpoint may stand in for it."""
+
+
+def header(net: Decoder, tokenizer: Tokenizer) -> Checkpoint:
+    """What a Lightning checkpoint needs beyond its weights to open with nothing else at hand."""
+    return {"zoo_format": FORMAT, "net": description_of(net), "tokenizer": tokenizer.describe()}
+
+
+def write(checkpoint: Checkpoint, path: Path, keep_old_as: Path | None = None) -> None:
+    """Replace `path` in one step. The file it replaces can be kept under another name."""
+    with atomic(path) as partial:
+        try:
+            with partial.open("wb") as file:
+                torch.save(checkpoint, file)
+        except RuntimeError as error:  # torch hides a full disk behind an error of its own
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+        if objects := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
+            raise ZooError(f"Could not write {path}: a callback's state holds {objects[0]}, which is not plain data.")
+        if keep_old_as and path.exists():
+            with atomic(keep_old_as) as old:
+                _link(path, old)
+
+
+def _link(path: Path, name: Path) -> None:
+    try:
+        name.hardlink_to(path)
+    except OSError:  # a file system without links
+        path.replace(name)
+
+
+def read(path: Path) -> Checkpoint:
+    """Check a file and open it on the CPU. This runs no code from it and imports nothing."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            whole = archive.testzip() is None  # torch.load does not look at the checksums
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise ZooError(f"Could not read the checkpoint {path}: {error.strerror}.") from None
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError):
+        whole = False
+    if not whole:
+        raise DamagedCheckpoint(f"{path} is truncated, damaged or not a checkpoint.")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError:
+        raise ZooError(f"{path} is refused: it holds Python objects, and loading those could run code.") from None
+    except RuntimeError:
+        raise DamagedCheckpoint(f"{path} is damaged or not a checkpoint.") from None
+
+    version = checkpoint.get("zoo_format") if isinstance(checkpoint, dict) else None
+    if isinstance(version, int) and version > FORMAT:
+        raise ZooError(f"{path} has format version {version}, and this zoo reads up to {FORMAT}. Upgrade zoo.")
+    if version != FORMAT or not checkpoint.keys() >= {"net", "tokenizer", "state_dict"}:
+        raise ZooError(f"{path} is not a zoo checkpoint: some other program wrote it.")
+    return checkpoint
+
+
+def candidates(run: Path) -> list[Path]:
+    """A run folder's checkpoints, in the order in which they are tried."""
+    paths = [run / "checkpoints" / f"{name}.ckpt" for name in ("last", "previous", "best")]
+    return [path for path in paths if path.exists()]
+
+
+def unpack(checkpoint: Checkpoint) -> tuple[Decoder, Tokenizer]:
+    weights = {key.removeprefix("net."): value for key, value in checkpoint["state_dict"].items()}
+    return build_with_weights(checkpoint["net"], weights), rebuild(checkpoint["tokenizer"])

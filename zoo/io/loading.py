@@ -1,0 +1,37 @@
+"""One way to open a model, wherever it comes from."""
+
+from pathlib import Path
+
+from zoo.components.roles import Decoder
+from zoo.data.tokenizers import Tokenizer
+from zoo.errors import ZooError
+from zoo.io import checkpoint, huggingface
+from zoo.plugins import load_plugins
+
+
+def load(source: str | Path) -> tuple[Decoder, Tokenizer]:
+    """A model and its tokenizer, on the CPU, in fp32 and in eval mode.
+
+    Example:
+        net, tokenizer = zoo.load("distilbert/distilgpt2")
+
+    Args:
+        source: A run folder, a `.ckpt` file, or a Hugging Face folder or hub name of the GPT-2 or Llama family.
+    """
+    load_plugins()
+    file = checkpoint_in(source)
+    net, tokenizer = checkpoint.unpack(checkpoint.read(file)) if file else huggingface.read(str(source))
+    net.used_vocab_size, net.start_token = tokenizer.vocab_size, tokenizer.end_of_text
+    return net.eval(), tokenizer
+
+
+def checkpoint_in(source: str | Path) -> Path | None:
+    """The checkpoint that a source names, or None for a Hugging Face model."""
+    path = Path(source).expanduser()
+    if not path.is_dir():
+        return path if path.exists() else None
+    if found := checkpoint.candidates(path):
+        return found[0]
+    if not (path / "config.json").exists():
+        raise ZooError(f"{source} holds neither a run's checkpoints/last.ckpt nor a Hugging Face config.json.")
+    return None
