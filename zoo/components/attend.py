@@ -26,6 +26,10 @@ def attend(
         k, v = context.cache.extend(k, v)
     mask, is_causal = _mask(q.size(2), k.size(2), window, context)
     grouped = k.size(1) != q.size(1)
+    if grouped and context.cache is not None and q.size(2) == 1:  # as one head's queries, a group reads its keys once
+        batch, heads, _, head_dim = q.shape
+        groups = q.reshape(batch, k.size(1), -1, head_dim)
+        return F.scaled_dot_product_attention(groups, k, v, mask, scale=scale).reshape(batch, heads, 1, -1)
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=grouped)
 
 

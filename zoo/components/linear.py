@@ -1,13 +1,140 @@
-"""The matrix product behind every projection."""
+"""The matrix product behind every projection, on faster CPU kernels where PyTorch's own choice is slow.
 
+On AMD processors MKL trails oneDNN, and multiplies a matrix by a vector far below the speed of memory. `linear` takes
+other kernels that ship in PyTorch. It chooses by processor, dtype and size alone, so a run repeats bit for bit, and it
+keeps no copy of any weight.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from zoo.hardware import cpu_name
+
+FAST_CPU = (
+    "AMD" in cpu_name() and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+)
+
+# Below these sizes a faster kernel does not repay the cost of calling it.
+_MIN_WEIGHTS = 2**16  # for a single row
+_MIN_PRODUCTS = 2**24  # rows x weights
+_MIN_ROWS = 32  # fewer rows count as this many, since their time goes into reading the weights
+
+_SLICES = 16  # MKL keeps one matrix-vector product on one thread, but shares out a batch of them
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, equal to it up to rounding. `torch.backends.mkldnn.enabled = False` makes it `F.linear` itself."""
+    if FAST_CPU and eager_on_cpu(x, weight, bias) and _suits_kernels(x, weight, bias):
+        rows, weights = x.numel() // x.size(-1), weight.numel()
+        if rows == 1 and weights >= _MIN_WEIGHTS and not torch.is_grad_enabled():
+            return _matvec(x, weight, bias)
+        if x.dtype is torch.float32 and max(rows, _MIN_ROWS) * weights >= _MIN_PRODUCTS:
+            return _OneDNNLinear.apply(x, weight, bias)
     return F.linear(x, weight, bias)
 
 
 class Linear(nn.Linear):
+    """`nn.Linear` on the kernels of `linear`."""
+
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
+
+
+def eager_on_cpu(x: Tensor, *others: Tensor | None) -> bool:
+    """Whether these are dense CPU tensors, all fp32 or all bf16, and nothing traces, transforms or recasts the call."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch.is_autocast_enabled("cpu")
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()  # fake tensors, FLOP counters
+        or forward_ad._current_level >= 0
+    ):
+        return False
+    for tensor in (x, *others):
+        if tensor is not None and not (
+            type(tensor) in (Tensor, nn.Parameter)
+            and tensor.is_cpu
+            and tensor.dtype is x.dtype
+            and tensor.layout is torch.strided
+            and not tensor.is_nested
+        ):
+            return False
+    return x.dtype in (torch.float32, torch.bfloat16)
+
+
+def _suits_kernels(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """The kernels check little themselves, so `F.linear` handles, or refuses, whatever is unusual."""
+    return (
+        torch._C._get_mkldnn_enabled()
+        and weight.dim() == 2
+        and weight.is_contiguous()
+        and x.dim() > 0
+        and x.size(-1) == weight.size(1)
+        and x.numel() > 0
+        and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
+    )
+
+
+def _matvec(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The product for a single row, on all threads and with no weight repacked."""
+    n_out, n_in = weight.shape
+    row = x.contiguous().view(1, n_in)
+    if x.dtype is torch.float32 and n_out % _SLICES == 0:
+        y = torch.bmm(weight.view(_SLICES, -1, n_in), row.t().expand(_SLICES, n_in, 1))
+    else:  # the gradient of an embedding bag's sample weights: each row of the table times one vector, summed in fp32
+        every_row, bag = _one_bag(n_out)
+        y = torch.ops.aten._embedding_bag_per_sample_weights_backward.default(row, weight, every_row, bag, bag, 0)
+    y = y.view(*x.shape[:-1], n_out)
+    return y if bias is None else y.add_(bias)
+
+
+@lru_cache(maxsize=64)
+def _one_bag(rows: int) -> tuple[Tensor, Tensor]:
+    """The indices that put every row of a table into bag 0."""
+    every_row = torch.arange(rows, device="cpu")
+    return every_row, torch.zeros_like(every_row)
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+class _OneDNNLinear(torch.autograd.Function):
+    """oneDNN's fp32 product, for the output and for both gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _onednn(x, weight, bias).detach()  # as a view, the output could not be changed in place
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
+        fast = eager_on_cpu(grad) and not torch.is_grad_enabled()  # oneDNN's product has no derivative of its own
+        product = _onednn if fast else F.linear
+        grads = grad.reshape(-1, weight.size(0)).contiguous()  # (rows, out)
+        return (
+            product(grads, weight.T).view(x.shape) if needs_x else None,
+            _weight_gradient(product, grads, x.reshape(-1, weight.size(1)).contiguous()) if needs_weight else None,
+            grads.sum(0) if needs_bias else None,
+        )
+
+
+def _weight_gradient(product: Callable[[Tensor, Tensor], Tensor], grads: Tensor, x: Tensor) -> Tensor:
+    """`grads.T @ x`. oneDNN reads only its right factor transposed, so take the order that copies less."""
+    if grads.numel() <= x.numel() + grads.size(1) * x.size(1):
+        return product(_transposed(grads), x.T)
+    return _transposed(product(_transposed(x), grads.T))
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    """A contiguous `matrix.T`. Given a third dimension, PyTorch copies on all threads instead of one."""
+    return matrix.t().unsqueeze(0).contiguous().squeeze(0)
