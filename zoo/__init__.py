@@ -11,6 +11,7 @@ from zoo.components.positions import LearnedPositions, Llama3RotaryPositions, No
 from zoo.components.roles import Attention, Block, Decoder, FeedForward, Norm, Positions
 from zoo.inference.generation import generate
 from zoo.io.loading import load
+from zoo.lab.checks import check
 from zoo.models.gpt import GPT
 from zoo.models.looped import LoopedGPT
 from zoo.registry import register
@@ -38,6 +39,7 @@ __all__ = [
     "SwiGLU",
     "TransformerDecoderBlock",
     "attend",
+    "check",
     "generate",
     "load",
     "register",

@@ -1,4 +1,4 @@
-"""The one error that means "the input is wrong", and helpers that word it."""
+"""The ways a command ends early, and helpers that word them."""
 
 import difflib
 import math
@@ -10,6 +10,28 @@ from pathlib import Path
 
 class ZooError(ValueError):
     """Input that cannot be used. The message names the cause and the fix; commands print it without a traceback."""
+
+    status = 1
+
+
+class Diverged(ZooError):
+    """Training met a non-finite number."""
+
+    status = 3
+
+    def __init__(self, what: str, step: int) -> None:
+        super().__init__(
+            f"Training diverged: non-finite {what} at step {step}. Nothing from then on was saved.\n"
+            "Try lower rates (--model.lr, --model.muon_lr) or --trainer.gradient_clip_val 1."
+        )
+
+
+class Interrupted(SystemExit):
+    """A signal ended the run. The exit status is the shell's for that signal: 130 or 143."""
+
+    def __init__(self, signal: int, message: str) -> None:
+        super().__init__(128 + signal)
+        self.status, self.message = 128 + signal, message
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -31,6 +53,12 @@ def require_positive(**values: float | None) -> None:
     for name, value in values.items():
         if value is not None and not 0 < value < math.inf:
             raise ZooError(f"{name} must be greater than 0 and finite, but is {value}.")
+
+
+def require_share(**values: float) -> None:
+    for name, value in values.items():
+        if not 0 <= value <= 1:
+            raise ZooError(f"{name} must be from 0 to 1, but is {value}.")
 
 
 def require_within(low: float, below: float, **values: float) -> None:

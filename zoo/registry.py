@@ -48,6 +48,10 @@ def role_of(cls: type[Part]) -> type[Part]:
     return next(base for base in cls.__mro__ if Part in base.__bases__)
 
 
+def is_built_in(cls: type[Part]) -> bool:
+    return cls.__module__.startswith("zoo.")
+
+
 def names(role: type[Part] = Part) -> list[str]:
     return [name for name, cls in PARTS.items() if issubclass(cls, role)]
 

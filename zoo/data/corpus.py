@@ -1,7 +1,7 @@
 """A corpus's text, divided into training and validation."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -21,6 +21,10 @@ class Corpus:
 
     def __str__(self) -> str:
         return self.path or "the standard library's source"
+
+    def absolute(self) -> "Corpus":
+        path, val_path = (given and str(Path(given).expanduser().absolute()) for given in (self.path, self.val_path))
+        return replace(self, path=path, val_path=val_path)
 
     @cached_property
     def files(self) -> dict[str, list[Path]]:

@@ -42,8 +42,8 @@ class TokenStore:
 
 def open_store(corpus: Corpus, tokenizer: Tokenizer | int) -> TokenStore:
     """The corpus's tokens, built unless they are there. An integer stands for a BPE of that size, trained here."""
-    recipe = asdict(corpus) | {key: _absolute(getattr(corpus, key)) for key in ("path", "val_path")}
-    name = fingerprint([FORMAT, recipe, tokenizer if isinstance(tokenizer, int) else tokenizer.describe()])
+    wanted = tokenizer if isinstance(tokenizer, int) else tokenizer.describe()
+    name = fingerprint([FORMAT, asdict(corpus.absolute()), wanted])
     stats = {str(file): file.stat() for files in corpus.files.values() for file in files}
     files = fingerprint({file: [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] for file, stat in stats.items()})
 
@@ -78,10 +78,6 @@ def read_store(folder: Path) -> TokenStore:
         return Split(np.asarray(tokens), facts["bytes"], facts["digest"])
 
     return TokenStore(rebuild(index["tokenizer"]), split("train"), split("val"))
-
-
-def _absolute(path: str | None) -> str | None:
-    return path and str(Path(path).expanduser().absolute())
 
 
 def _is_current(folder: Path, files: str) -> bool:

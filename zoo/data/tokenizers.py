@@ -66,7 +66,7 @@ class LibraryTokenizer:
             show_progress=False,
         )
         tokenizer.train_from_iterator(texts, trainer)
-        return cls(tokenizer, tokenizer.token_to_id(END_OF_TEXT))
+        return cls(tokenizer, tokenizer.get_vocab()[END_OF_TEXT])
 
     @classmethod
     def open(cls, source: str) -> Self:
@@ -85,7 +85,7 @@ class LibraryTokenizer:
         candidates = [named["content"] if isinstance(named, dict) else named or END_OF_TEXT, *_END_NAMES]
         name = next((name for name in candidates if tokenizer.token_to_id(name) is not None), END_OF_TEXT)
         tokenizer.add_special_tokens([name])
-        return cls(tokenizer, tokenizer.token_to_id(name))
+        return cls(tokenizer, tokenizer.get_vocab()[name])
 
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False).ids

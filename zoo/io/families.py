@@ -10,6 +10,7 @@ from zoo.components.block import TransformerDecoderBlock
 from zoo.components.feedforward import MLP, SwiGLU
 from zoo.components.norms import LayerNorm, RMSNorm
 from zoo.components.positions import Llama3RotaryPositions, RotaryPositions
+from zoo.components.roles import PositionsSlot
 from zoo.errors import ZooError
 from zoo.models.gpt import GPT
 
@@ -98,7 +99,7 @@ def _llama_model(config: Settings) -> partial[GPT]:
     rotary.setdefault("rope_type", rotary.get("type", "default"))
     _require(rotary, "partial_rotary_factor", 1.0, None)
     theta = float(rotary.get("rope_theta", 10_000))
-    positions = partial(RotaryPositions, theta=theta)
+    positions: PositionsSlot = partial(RotaryPositions, theta=theta)
     if _require(rotary, "rope_type", "default", "llama3") == "llama3":
         scaling = {ours: rotary[theirs] for ours, theirs in _LLAMA3_ROTARY.items()}
         positions = partial(Llama3RotaryPositions, theta=theta, **scaling)

@@ -44,7 +44,7 @@ def _tensors(source: str) -> dict[str, Tensor]:
     names = ["model.safetensors"]
     if not fetch(source, names[0]) and (index := fetch(source, "model.safetensors.index.json")):
         names = sorted(set(read_json(index).get("weight_map", {}).values()))
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name in names:
         try:
             tensors |= load_file(_need(source, name))

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-hub lint bench
+
+demo: .venv/installed
+	$(BIN)/zoo fit --config tiny_gpt.yaml
+
+test: .venv/installed-dev
+	$(BIN)/pytest -n 2
+
+test-hub: .venv/installed-dev
+	$(BIN)/pytest -m hub
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# DATA is the path of Tiny Shakespeare; docs/performance.md says where to get it.
+bench: .venv/installed-dev
+	$(BIN)/python -m benchmarks $(DATA)
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e .
+	touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch .venv/installed $@

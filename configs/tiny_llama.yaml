@@ -1,0 +1,20 @@
+# A small Llama: RMSNorm, rotary positions, grouped queries and SwiGLU.
+model:
+  net:
+    d_model: 128
+    n_heads: 4
+    n_layers: 3
+    context_length: 128
+    d_ff: 352  # SwiGLU has three matrices, so this is about the size of a 4x MLP
+    positions: RotaryPositions
+    norm: RMSNorm
+    block:
+      norm: RMSNorm
+      attn: {class_path: GroupedQueryAttention, n_kv_heads: 2}
+      mlp: SwiGLU
+data:
+  global_batch_size: 16
+trainer:
+  max_steps: 400
+  val_check_interval: 100
+  gradient_clip_val: 1.0

@@ -1,0 +1,127 @@
+import copy
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+import zoo
+from tests.helpers import sharpen
+from zoo.components.roles import description_of
+from zoo.models.build import skeleton, weight_bytes
+
+small = partial(zoo.GPT, 20, 16, 2, 4, 12)
+windowed = partial(zoo.TransformerDecoderBlock, attn=partial(zoo.GroupedQueryAttention, window=3))
+
+
+def test_the_loss_is_the_cross_entropy_of_the_logits():
+    net, tokens, targets = sharpen(small()), torch.randint(20, (2, 9)), torch.randint(20, (2, 9))
+    torch.testing.assert_close(net(tokens, targets=targets), nn.functional.cross_entropy(net(tokens).mT, targets))
+    torch.testing.assert_close(net(tokens, last_only=True), net(tokens)[:, -1:])
+
+
+def test_state_dict_keys_are_pinned():
+    llama = partial(zoo.TransformerDecoderBlock, norm=zoo.RMSNorm, attn=zoo.GroupedQueryAttention, mlp=zoo.SwiGLU)
+    names = ["ln1", "attn.qkv_proj", "attn.out_proj", "ln2", "mlp.gate_up_proj", "mlp.down_proj"]
+    assert list(zoo.GPT(8, 8, 2, 1, 8, block=llama).state_dict()) == [
+        "embedding.weight",
+        "positions.table.weight",
+        *(f"blocks.0.{name}.weight" for name in names),
+        "norm.weight",
+        "norm.bias",
+        "head.weight",
+    ]
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_head_is_tied_or_not(tied):
+    net = copy.deepcopy(small(tie_head=tied))
+    assert (net.head.weight is net.embedding.weight) == tied
+
+
+def test_a_pattern_of_blocks_repeats_and_shares_no_weights():
+    net = zoo.GPT(20, 16, 2, 8, 12, blocks=[windowed] * 3 + [zoo.TransformerDecoderBlock])
+    assert [getattr(block.attn, "window", None) for block in net.blocks] == [3, 3, 3, None] * 2
+    assert len(list(net.blocks.parameters())) == len(net.blocks.state_dict())
+
+
+def test_a_looped_model_equals_its_blocks_written_out():
+    looped, unrolled = sharpen(zoo.LoopedGPT(20, 16, 2, 2, 12, n_loops=2)), small()
+    weights = looped.state_dict()
+    again = {f"blocks.{int(key[7]) + 2}{key[8:]}": value for key, value in weights.items() if key.startswith("blocks.")}
+    unrolled.load_state_dict(weights | again)
+    tokens = torch.randint(20, (2, 9))
+    torch.testing.assert_close(looped(tokens), unrolled(tokens))
+    assert description_of(looped)["init_args"]["vocab_size"] == 20
+
+
+@pytest.mark.parametrize("positions", [zoo.LearnedPositions, zoo.RotaryPositions])
+def test_packed_documents_equal_documents_alone(positions):
+    net, tokens = sharpen(small(positions=positions)), torch.randint(20, (1, 10))
+    packed = net(tokens, documents=torch.tensor([[0, 0, 0, 1, 2, 2, 2, 2, 2, 2]]))
+    alone = torch.cat([net(part) for part in tokens.split([3, 1, 6], 1)], 1)
+    torch.testing.assert_close(packed, alone, rtol=1e-4, atol=1e-4)
+
+
+def test_activation_checkpointing_changes_no_gradient():
+    results, tokens = [], torch.randint(20, (2, 9))
+    for recompute in (False, True):
+        torch.manual_seed(0)
+        net, calls = small(dropout=0.2, positions=zoo.RotaryPositions, activation_checkpointing=recompute), []
+        net.blocks[0].attn.register_forward_hook(lambda *_, calls=calls: calls.append(1))
+        results.append(torch.autograd.grad(net(tokens, targets=tokens), list(net.parameters())))
+        assert len(calls) == 1 + recompute
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_dropout_reaches_the_blocks_in_training_only():
+    net, x = small(dropout=0.5), torch.randn(1, 4, 16)
+    assert not torch.equal(net.blocks[0](x), net.blocks[0](x))
+    assert torch.equal(net.eval().blocks[0](x), net.blocks[0](x))
+
+
+def test_initial_weights():
+    net = zoo.GPT(300, 128, 2, 8, 8)
+    assert net.blocks[0].mlp[0].weight.std().item() == pytest.approx(0.02, rel=0.05)
+    assert net.blocks[0].mlp[2].weight.std().item() == pytest.approx(0.005, rel=0.05)
+    net, x = small(init="zero", tie_head=False), torch.randn(1, 4, 16)
+    assert torch.equal(net.blocks[0](x), x) and not net.head.weight.any()
+
+
+def test_a_weight_that_a_part_zeroed_stays_zero():
+    def quiet_mlp(d_model, d_ff):
+        mlp = zoo.MLP(d_model, d_ff)
+        nn.init.zeros_(mlp[2].weight)
+        return mlp
+
+    assert not small(block=partial(zoo.TransformerDecoderBlock, mlp=quiet_mlp)).blocks[0].mlp[2].weight.any()
+
+
+def test_the_whole_model_compiles_and_exports():
+    net, tokens = sharpen(small(block=windowed, positions=zoo.RotaryPositions)), torch.randint(20, (2, 9))
+    compiled = torch.compile(net, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(tokens, tokens), net(tokens, tokens))
+    exported = torch.export.export(net, (tokens,), dynamic_shapes=({1: torch.export.Dim("T", max=12)},)).module()
+    torch.testing.assert_close(exported(tokens[:, :5]), net(tokens[:, :5]))
+
+
+def test_a_deep_model_is_weighed_without_building_it():
+    description = description_of(small())
+    description["init_args"]["n_layers"] = 1100
+    assert weight_bytes(description) == sum(weight.nbytes for weight in skeleton(description).parameters())
+
+
+@pytest.mark.parametrize(
+    ("attempt", "message"),
+    [
+        (lambda: small()(torch.zeros(1, 13, dtype=torch.int64)), "13 tokens.* 12"),
+        (lambda: small()(torch.zeros(5, dtype=torch.int64)), r"\(B, T\).*\(5,\)"),
+        (lambda: small()(torch.zeros(1, 5).long(), targets=torch.zeros(1, 4).long()), r"\(1, 5\).*\(1, 4\)"),
+        (lambda: small(dropout=1.0), "dropout"),
+        (lambda: small(block=windowed, blocks=[windowed]), "only one"),
+        (lambda: zoo.GPT(20, 6, 2, positions=zoo.RotaryPositions)(torch.zeros(1, 1).long()), "even head size, not 3"),
+    ],
+)
+def test_bad_input(attempt, message):
+    with pytest.raises(ValueError, match=message):
+        attempt()

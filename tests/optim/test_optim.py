@@ -1,0 +1,79 @@
+import copy
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import zoo
+from zoo.optim import muon
+from zoo.optim.groups import parameter_groups
+from zoo.optim.schedule import rate_factor
+
+
+def optimizer_for(net, blocks):
+    return muon.MuonAdamW(parameter_groups(net, blocks, 0.01, 0.02, 0.01, 0.1), (0.9, 0.95), 0.95)
+
+
+def take_steps(net, *optimizers):
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(3):
+        for weight in net.parameters():
+            weight.grad = torch.randn(weight.shape, generator=generator)
+        for optimizer in optimizers:
+            optimizer.step()
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_groups_hold_every_parameter_once(tied):
+    net = zoo.GPT(10, 8, 2, 1, 4, tie_head=tied)
+    groups = {group["name"]: group["param_names"] for group in optimizer_for(net, net.blocks).param_groups}
+    assert sorted(name for names in groups.values() for name in names) == sorted(dict(net.named_parameters()))
+    matrices = ["attn.in_proj_weight", "attn.out_proj.weight", "mlp.0.weight", "mlp.2.weight"]
+    assert groups["muon"] == [f"blocks.0.{name}" for name in matrices]
+    assert groups["matrices"] == ["embedding.weight" if tied else "head.weight"]
+
+
+def test_equals_the_optimizers_of_torch():
+    ours = torch.nn.ModuleList([zoo.MLP(16, 32), zoo.MLP(16, 32), torch.nn.Linear(4, 4)])
+    theirs = copy.deepcopy(ours)
+    take_steps(ours, optimizer_for(ours, ours[:2]))
+    hidden = [weight for weight in theirs[:2].parameters() if weight.dim() == 2]
+    rest = [{"params": [theirs[2].weight], "weight_decay": 0.1}]
+    rest += [{"params": [weight for weight in theirs.parameters() if weight.dim() == 1], "weight_decay": 0}]
+    take_steps(theirs, torch.optim.Muon(hidden, 0.02, 0.1), torch.optim.AdamW(rest, 0.01, (0.9, 0.95)))
+    torch.testing.assert_close(ours[2].state_dict(), theirs[2].state_dict())
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=1e-3)  # torch iterates in bf16
+
+
+def test_state_is_restored_by_name_without_the_rates():
+    net = zoo.GPT(10, 8, 2, 1, 4)
+    optimizer = optimizer_for(net, net.blocks)
+    take_steps(net, optimizer)
+    twin = copy.deepcopy(net)
+    restored = optimizer_for(twin, twin.blocks)
+    restored.load_state_dict(dict(reversed(optimizer.state_dict().items())))
+    take_steps(net, optimizer)
+    take_steps(twin, restored)
+    torch.testing.assert_close(net.state_dict(), twin.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_muon_uses_bf16_only_where_it_is_native(monkeypatch, native):
+    dtypes = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            dtypes.update(arg.dtype for arg in args if torch.is_tensor(arg))
+            return func(*args, **kwargs or {})
+
+    monkeypatch.setattr(muon, "native_bf16", lambda device: native)
+    with Watch():
+        result = muon.orthogonalise(torch.randn(2, 48, 16))
+    values = torch.linalg.svdvals(result.float())
+    assert (torch.bfloat16 in dtypes) == native and values.min() > 0.6 and values.max() < 1.3
+
+
+def test_the_schedule():
+    factors = [rate_factor(step, 10, 2, 0.5, 0.5) for step in range(10)]
+    assert factors == pytest.approx([0.5, 1, 1, 1, 1, 1, 0.9, 0.8, 0.7, 0.6])
+    assert [rate_factor(step, 2, 0, 0.0, 0.0) for step in range(2)] == [1, 1]

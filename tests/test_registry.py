@@ -1,0 +1,92 @@
+"""One test body over the whole registry: a part is covered by being registered."""
+
+import json
+import random
+from functools import partial
+from typing import Literal, get_args, get_origin
+
+import pytest
+import torch
+
+import zoo
+from tests.helpers import sharpen
+from zoo import registry
+from zoo.components.roles import description_of
+from zoo.lab.checks import host
+from zoo.training import LanguageModel, TextData, fit
+
+NAMES = registry.names()
+
+
+def some_options(cls, draw):
+    """Random values for a part's switches, choices and slots, and for the sizes that matter to attention."""
+    sizes = {"window": [None, 3], "n_kv_heads": [None, 1, 2], "head_dim": [None, 6], "dropout": [0.0, 0.1]}
+    chosen = {}
+    for name, option in registry.options(cls).items():
+        kind = option.annotation
+        if name in sizes or kind is bool or get_origin(kind) is Literal:
+            chosen[name] = draw.choice(sizes.get(name) or get_args(kind) or (True, False))
+        elif option.default in registry.PARTS.values():
+            chosen[name] = some_part(draw.choice(registry.names(registry.role_of(option.default))), draw)
+    return chosen
+
+
+def some_part(name, draw):
+    return partial(registry.PARTS[name], **some_options(registry.PARTS[name], draw))
+
+
+def some_model(name, seed):
+    """A model that holds the part, with random options and random neighbours."""
+    draw = random.Random(f"{name}{seed}")
+    needed = host(some_part(name, draw))
+    sizes = {"vocab_size": 257, "d_model": 16, "context_length": 16}
+    return needed.func(**some_options(needed.func, draw) | needed.keywords | sizes)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_passes_every_check(name):
+    zoo.check(name)
+    for seed in range(3):
+        zoo.check(some_model(name, seed))
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("name", NAMES)
+def test_cached_equals_uncached(name, seed):
+    net, tokens, cache = sharpen(some_model(name, seed)), torch.randint(257, (2, 12)), zoo.KVCache(12)
+    chunks = [net(chunk, cache=cache) for chunk in tokens.split([5, 1, 4, 2], 1)]
+    torch.testing.assert_close(torch.cat(chunks, 1), net(tokens), rtol=1e-4, atol=1e-4)
+
+    prompts = [tokens[0, :2].tolist(), tokens[1].tolist()]
+    for prompt, new in zip(prompts, zoo.generate(net, prompts, 8, temperature=0.0), strict=True):
+        for _ in range(8):
+            prompt = [*prompt, net(torch.tensor([prompt[-16:]]))[0, -1].argmax().item()]
+        assert new == prompt[-8:]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_trains_saves_and_loads(name, corpus):
+    net, data = some_model(name, 0), TextData(corpus)
+    tokens = torch.tensor([data.tokenizer.encode("the cat sat on a")])
+    before = net.eval()(tokens[:, :-1], targets=tokens[:, 1:])
+    loaded, _ = zoo.load(fit(LanguageModel(net, lr=0.02, warmup_steps=0), data, max_steps=8, accelerator="cpu"))
+    assert torch.equal(loaded(tokens), net.eval()(tokens))
+    assert loaded(tokens[:, :-1], targets=tokens[:, 1:]) < before - 0.2
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_description_is_plain_data_and_complete(name):
+    description = description_of(some_model(name, 0))
+    assert json.loads(json.dumps(description)) == description == description_of(registry.resolve(description)())
+    assert registry.PARTS[name].__doc__ and name in zoo.__all__
+
+
+def test_refusals():
+    with pytest.raises(ValueError, match="MLP is already registered"):
+        zoo.register(type("MLP", (zoo.FeedForward,), {}))
+    with pytest.raises(ValueError, match=r"must subclass one of .*zoo\.FeedForward"):
+        zoo.register(torch.nn.Linear)
+    with pytest.raises(ValueError, match=r"functools\.partial"):
+        description_of(zoo.GPT(8, norm=lambda d_model: zoo.RMSNorm(d_model)))
+    with pytest.raises(ValueError, match="Did you mean bias"):
+        registry.resolve({"class_path": "MLP", "init_args": {"bais": True}})

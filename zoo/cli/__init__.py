@@ -1,0 +1,79 @@
+"""The `zoo` command. Each subcommand is a module with a `main(argv)`, imported only when it is run."""
+
+import gc
+import importlib
+import os
+import sys
+
+from zoo.errors import Diverged, Interrupted, ZooError, suggest
+
+COMMANDS = {
+    "fit": "Train a model, or resume its run.",
+    "validate": "Score a model on text.",
+    "generate": "Continue a prompt.",
+    "export": "Write a model as a Hugging Face folder.",
+    "list": "Show the parts, models and presets.",
+    "check": "Test a part, or a config's model, for silent faults.",
+    "compare": "Train variants over several seeds, and say which is better.",
+}
+HELP = "\n".join(
+    [
+        "usage: zoo COMMAND [options]\n\nA model zoo for decoder-only transformers.\n",
+        *(f"  {name:10}{summary}" for name, summary in COMMANDS.items()),
+        "\nexample: zoo fit --config tiny_gpt.yaml\n",
+        "`zoo COMMAND --help` says more. `zoo --print_completion bash` (or zsh, tcsh) prints shell completion.",
+    ]
+)
+
+
+def main(argv: list[str]) -> int:
+    """Run a command line, and return its exit status."""
+    try:
+        _dispatch(*argv or ["--help"])
+    except ZooError as error:
+        return _end(f"error: {error}", error.status, on_all_ranks=isinstance(error, Diverged))
+    except Interrupted as stop:
+        return _end(stop.message, stop.status, on_all_ranks=True)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as in `zoo generate ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        return _end(f"error: {error}", 1, on_all_ranks=False)
+    return 0
+
+
+def run() -> None:
+    status = main(sys.argv[1:])
+    if status and "LOCAL_RANK" in os.environ:  # an orderly exit may wait for ranks that are gone
+        sys.stdout.flush()
+        os._exit(status)
+    gc.freeze()  # spares the exit half a second of collecting what the imports made
+    sys.exit(status)
+
+
+def _dispatch(command: str, *argv: str) -> None:
+    if command in ("-h", "--help"):
+        print(HELP)
+        return
+    if command.startswith("--print_completion"):
+        command, argv = "completion", (*command.split("=")[1:], *argv)
+    elif command not in COMMANDS:
+        raise ZooError(f"There is no command {command}. {suggest(command, COMMANDS)}")
+    gc.disable()  # Lightning's imports make a million objects and no garbage
+    try:
+        module = importlib.import_module(f"zoo.cli.{command}")
+    finally:
+        gc.freeze()
+        gc.enable()
+    module.main([*argv])
+
+
+def _end(message: str, status: int, on_all_ranks: bool) -> int:
+    rank = next((os.environ[name] for name in ("RANK", "SLURM_PROCID", "LOCAL_RANK") if name in os.environ), "0")
+    if rank == "0" or not on_all_ranks:
+        print(message, file=sys.stderr, flush=True)
+    # Lightning kills the command outright when a process that it started fails, so those leave the status to it.
+    started_by_lightning = rank != "0" and not {"RANK", "SLURM_PROCID"} & os.environ.keys()
+    return 0 if on_all_ranks and started_by_lightning else status

@@ -1,0 +1,80 @@
+"""From settings to a job that is ready to train."""
+
+from pathlib import Path
+from typing import Any
+
+
+from zoo.cli.architecture import describe_net, is_net, with_vocabulary
+from zoo.cli.config import Config
+from zoo.cli.settings import Setting, Settings
+from zoo.components.roles import Decoder, description_of
+from zoo.data.tokenizers import Tokenizer, rebuild
+from zoo.errors import ZooError
+from zoo.io import checkpoint
+from zoo.io.loading import load
+from zoo.lab.checks import require_trainable
+from zoo.models.build import build, build_with_weights
+from zoo.registry import Description, flatten
+from zoo.training.datamodule import TextData
+from zoo.training.experiment import ORIGIN, TRAINER_KEYS, differences
+from zoo.training.fitting import Job
+from zoo.training.module import LanguageModel
+
+_FREE_WHEN_TUNING = ("model.net.dropout", "model.net.activation_checkpointing")
+
+
+def assemble(settings: Settings) -> tuple[Job, str]:
+    """The job, and the text of its config.yaml."""
+    path = settings.last("ckpt_path")
+    saved = checkpoint.read(Path(path)) if path not in (None, "last", "null") else None
+    layers = [*stored_settings(saved, str(path)), *settings]
+    config = Config(layers)
+    model_options, data_options = config.section("model"), config.section("data")
+
+    if source := model_options.pop("pretrained"):
+        net, tokenizer, description = _pretrained(source, layers)
+        if data_options["tokenizer"] is not None:
+            raise ZooError("A pretrained model brings its own tokenizer. Leave data.tokenizer out.")
+        data_options["tokenizer"] = tokenizer
+        data = TextData(**data_options)
+    else:
+        description = describe_net(layers)
+        data_options["tokenizer"] = data_options["tokenizer"] or (rebuild(saved["tokenizer"]) if saved else "bytes")
+        data = TextData(**data_options)
+        net = build(with_vocabulary(description, data.tokenizer.vocab_size))
+    model = LanguageModel(net, **model_options)
+    if saved and not source:
+        model.origin = saved.get("run", {}).get("identity", {}).get(ORIGIN)
+    require_trainable(net)
+
+    own = {name: config.config[name] for name in ("ckpt_path", "save_every_steps", "save_every_minutes")}
+    job = Job(model, data, name=settings.name, seed=config.config.seed_everything, **own, **config.section("trainer"))
+    config.config.ckpt_path = None  # config.yaml repeats the run, whatever has become of that file
+    return job, config.dump(description, settings.plugins)
+
+
+def stored_settings(saved: checkpoint.Checkpoint | None, source: str) -> list[Setting]:
+    """The settings of a checkpoint's run. None of them can name code to import."""
+    recipe: dict[str, Any] = saved.get("run", {}).get("config", {}) if saved else {}
+    stored = [Setting("seed_everything", recipe["seed_everything"], source)] if recipe else []
+    for section in ("model", "data", "trainer"):
+        for name, value in recipe.get(section, {}).items():
+            if name in TRAINER_KEYS or (section != "trainer" and name != "pretrained"):
+                stored.append(Setting(f"{section}.{name}", value, source))
+    return stored
+
+
+def _pretrained(source: str, settings: list[Setting]) -> tuple[Decoder, Tokenizer, Description]:
+    net, tokenizer = load(source)
+    own = description_of(net)
+    wanted = describe_net(settings, own) if any(map(is_net, settings)) else own
+    changed = differences(*(flatten({"model.net": description}) for description in (own, wanted)))
+    if fixed := [key for key in changed if key not in _FREE_WHEN_TUNING]:
+        raise ZooError(
+            f"A pretrained model brings its own architecture, but the settings change {', '.join(fixed[:3])}.\n"
+            "Leave model.net out, as finetune.yaml does."
+        )
+    if changed:
+        net = build_with_weights(wanted, net.state_dict())
+        net.start_token = tokenizer.end_of_text
+    return net, tokenizer, wanted

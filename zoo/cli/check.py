@@ -1,0 +1,56 @@
+"""`zoo check`."""
+
+from zoo.cli.architecture import describe_net, with_vocabulary
+from zoo.cli.arguments import Parser
+from zoo.cli.list import SLOTS
+from zoo.cli.settings import Setting, Settings
+from zoo.components.roles import Decoder
+from zoo.data.tokenizers import ByteTokenizer
+from zoo.errors import ZooError
+from zoo.io.loading import load
+from zoo.lab.checks import host, run_checks
+from zoo.models.build import build
+from zoo.registry import describe, find, role_of
+
+
+def parser() -> Parser:
+    parser = Parser("check", "NAME | --config FILE [--model.net.* ...]", "zoo check MyMLP --plugin my_parts.py")
+    parser.add_argument("name", nargs="?", metavar="NAME", help="a registered part; it is tested inside a small GPT")
+    parser.add_argument("--config", metavar="FILE", help="test this config's whole model")
+    parser.epilog = "Set a part's options as for `zoo fit`, such as --model.net.block.attn.window 8."
+    return parser
+
+
+def main(argv: list[str]) -> None:
+    if {"-h", "--help"} & set(argv):
+        parser().print_help()
+        return
+    names = [word for i, word in enumerate(argv) if _is_positional(word, argv[i - 1] if i else "=")]
+    settings = Settings([word for word in argv if word not in names[:1]])
+    if names:
+        cls = find(names[0])
+        base = describe(host(cls))
+        net = build(describe_net([Setting(SLOTS[role_of(cls)], names[0]), *settings], base))
+    elif settings:
+        net = _model_of(settings)
+    else:
+        raise ZooError("Name what to check: zoo check NAME, or zoo check --config FILE.")
+
+    breaches = 0
+    for result in run_checks(net):
+        print(f"{result.verdict:8}{result.check:17}{result.detail}".rstrip(), flush=True)
+        breaches += result.verdict == "FAILED"
+    if breaches:
+        raise ZooError(f"{names[0] if names else 'The model'} failed {breaches} of the checks.")
+
+
+def _is_positional(word: str, before: str) -> bool:
+    return not word.startswith("-") and ("=" in before or not before.startswith("-"))
+
+
+def _model_of(settings: Settings) -> Decoder:
+    from zoo.cli.config import Config  # a whole config needs Lightning to be read
+
+    if source := Config(settings).config.model.pretrained:
+        return load(source)[0]
+    return build(with_vocabulary(describe_net(settings), ByteTokenizer.vocab_size))

@@ -1,0 +1,100 @@
+"""`zoo fit`."""
+
+import math
+import re
+import shlex
+import textwrap
+
+from zoo.cli.architecture import KEY, describe_net
+from zoo.cli.arguments import Parser
+from zoo.cli.assemble import assemble
+from zoo.cli.config import Config
+from zoo.cli.list import entry
+from zoo.cli.settings import Setting, Settings
+from zoo.errors import ZooError
+from zoo.inference.text import stream
+from zoo.io.loading import load
+from zoo.optim.shards import is_sharded
+from zoo.registry import PARTS, find, is_built_in
+from zoo.training.display import figures
+from zoo.training.fitting import Job
+
+_TRAINER_HELP = {
+    "--trainer.max_steps": "Optimizer steps in the run.",
+    "--trainer.val_check_interval": "Optimizer steps between validations.",
+    "--trainer.default_root_dir": "The run folder; by default one under runs/.",
+    "--trainer.devices": "How many devices to train on.",
+    "--trainer.strategy": "ddp or fsdp2.",
+    "--trainer.precision": "By default bf16-mixed where that is native, and else 32-true.",
+    "--trainer.*": "Any other option of Lightning's Trainer; --print_config lists them.",
+}
+
+
+def parser() -> Parser:
+    example = "zoo fit --config tiny_gpt.yaml --data.path corpus.txt --model.net.block.mlp SwiGLU"
+    return Parser("fit", "--config FILE [--config FILE ...] [--KEY VALUE ...]", example)
+
+
+def main(argv: list[str]) -> None:
+    if not argv:
+        raise ZooError("Name a config: zoo fit --config tiny_gpt.yaml")
+    settings = Settings(argv)
+    if any(setting.key in ("h", "help") or setting.key.endswith(".help") for setting in settings):
+        print(_help(settings))
+    elif settings.has("print_config"):
+        net = {} if settings.last("model.pretrained") else describe_net(settings)
+        print(Config(settings).dump(net, settings.plugins), end="")
+    else:
+        job, config = assemble(settings)
+        was_finished = job.run.finished
+        job.train(config)
+        if job.trainer.is_global_zero:
+            _close(job, was_finished, settings.plugins)
+
+
+def _help(settings: Settings) -> str:
+    for key, name, _ in settings:
+        if key.startswith(KEY) and key.endswith(".help"):
+            return entry(find(name or "GPT"))
+        if key.endswith(".help"):
+            Config([Setting(key, name)])  # jsonargparse prints a Lightning class's options, and exits
+    flags = {"--config": "A YAML file or a preset's name. Later files and flags override earlier ones."}
+    flags |= {"--plugin": "A file or module that registers your parts.", "--print_config": "Print every setting."}
+    flags |= {"--model.net.*": "The architecture; block.norm, block.attn and block.mlp choose parts. See `zoo list`."}
+    flags |= {flag: text for flag, text in Config([]).help().items() if not flag.startswith("--trainer")}
+    flags |= {"--seed_everything": "Decides the initial weights, the batches and dropout.", **_TRAINER_HELP}
+    lines = [parser().format_usage(), f"{parser().description}\n"]
+    lines += [f"  {flag:30}{text}" for flag, text in flags.items()]
+    if own := [entry(cls) for cls in PARTS.values() if not is_built_in(cls)]:
+        lines += ["\nYour parts:", *own]
+    return "\n".join(lines)
+
+
+def _close(job: Job, was_finished: bool, plugins: list[str]) -> None:
+    run, scored = job.run, [row for row in job.run.rows if "val_loss" in row]
+    state = "This run is already finished" if was_finished else "Finished" if run.finished else "Stopped early"
+    print(f"\n{state} at step {run.step}" + (f": {figures(scored[-1])}" if scored else "."))
+    saved = run.last if job.keeper.saving and not was_finished else run.start
+    if saved or not is_sharded(next(job.model.parameters())):
+        print(f"\nSample:\n{textwrap.indent(_sample(job, saved), '    ')}\n")
+    if job.scratch:
+        print("This was a fast_dev_run, so nothing was kept.")
+        return
+    print(f"Run folder: {run.folder}")
+    if saved:
+        flags = [word for plugin in dict.fromkeys(plugins) for word in ("--plugin", plugin)]
+        print(f"Try next:   {shlex.join(['zoo', 'generate', str(run.folder), *flags, '--prompt', 'The '])}")
+    if was_finished:
+        print(f"To train on, add --trainer.max_steps {2 * run.max_steps}.", end=" ")
+        print("To start afresh, name a new --trainer.default_root_dir or delete the folder.")
+    elif saved and not run.finished:
+        print("The same command goes on from here.")
+
+
+def _sample(job: Job, saved: object) -> str:
+    """About 300 bytes, or fewer from a short context, where each further token costs a whole pass."""
+    net, tokenizer = load(str(saved)) if saved else (job.model.net, job.data.tokenizer)
+    val = job.data.store.val
+    count = min(math.ceil(300 * len(val.tokens) / val.n_bytes), 3 * net.context_length)
+    text = "".join(stream(net, tokenizer, "\n", count, 0.7, top_k=20, seed=0))
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text).strip("\n")  # a terminal would obey these

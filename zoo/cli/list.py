@@ -1,0 +1,42 @@
+"""`zoo list`."""
+
+import inspect
+import textwrap
+
+from zoo.cli.arguments import Parser
+from zoo.cli.yaml_files import presets
+from zoo.components.roles import Attention, Block, Decoder, FeedForward, Norm, Positions
+from zoo.registry import PARTS, Part, names, options
+
+SLOTS: dict[type[Part], str] = {
+    Block: "model.net.block",
+    Attention: "model.net.block.attn",
+    FeedForward: "model.net.block.mlp",
+    Norm: "model.net.block.norm",
+    Positions: "model.net.positions",
+    Decoder: "model.net",
+}
+
+
+def parser() -> Parser:
+    return Parser("list", "[--plugin FILE]", "zoo list --plugin my_parts.py")
+
+
+def main(argv: list[str]) -> None:
+    parser().parse(argv)
+    for role, slot in SLOTS.items():
+        print(f"{'Models' if role is Decoder else role.__name__} (--{slot} NAME)")
+        print(*(entry(PARTS[name]) for name in names(role)), sep="\n", end="\n\n")
+    print("Presets (--config NAME)")
+    for name, path in presets().items():
+        print(f"  {name:25} {path.read_text('utf-8').splitlines()[0].removeprefix('# ')}")
+
+
+def entry(cls: type[Part]) -> str:
+    """A part's name and the first line of its docstring, then its options with their defaults."""
+    lines = [f"  {cls.__name__:25} {inspect.cleandoc(cls.__doc__ or '').partition(chr(10))[0]}".rstrip()]
+    words = []
+    for name, option in options(cls).items():
+        default = getattr(option.default, "__name__", option.default)
+        words.append(name if option.default is option.empty else f"{name}={default}")
+    return "\n".join(lines + textwrap.wrap(", ".join(words), 120, initial_indent=" " * 30, subsequent_indent=" " * 30))

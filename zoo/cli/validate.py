@@ -1,0 +1,65 @@
+"""`zoo validate`."""
+
+from zoo.cli.architecture import is_net
+from zoo.cli.arguments import SOURCE, Parser
+from zoo.cli.assemble import stored_settings
+from zoo.cli.config import Config
+from zoo.cli.settings import Setting, Settings
+from zoo.errors import ZooError
+from zoo.io import checkpoint
+from zoo.io.loading import checkpoint_in, load
+from zoo.training.datamodule import TextData
+from zoo.training.display import figures, headline
+from zoo.training.module import LanguageModel
+from zoo.training.trainer import make_trainer, quiet
+
+
+def parser() -> Parser:
+    parser = Parser("validate", "SOURCE [--data.* ...] [--trainer.* ...]", "zoo validate runs/mine --data.path new.txt")
+    parser.add_argument("source", nargs="?", metavar="SOURCE", help=SOURCE)
+    parser.add_argument("--ckpt_path", metavar="FILE", help="names the source too")
+    parser.add_argument("--data.path", metavar="PATH", help="the text; by default a run's own")
+    parser.add_argument("--data.val_share", metavar="SHARE", help="the last share that is scored: 0.1, or 1 for all")
+    parser.add_argument("--trainer.precision", metavar="P", help="32-true by default")
+    parser.epilog = "The other --data.* and --trainer.* options, and --config, are those of `zoo fit`."
+    return parser
+
+
+def main(argv: list[str]) -> None:
+    if not argv or {"-h", "--help"} & set(argv):
+        parser().print_help()
+        return
+    settings = Settings(argv if argv[0].startswith("-") else ["--ckpt_path", *argv])
+    sources = [str(setting.value) for setting in settings if setting.key == "ckpt_path" and setting.value]
+    if len(set(sources)) != 1:
+        raise ZooError("Name one model to score, first: zoo validate SOURCE [--data.path PATH]")
+    for setting in settings:
+        if not setting.source and (setting.key.startswith("model.") or setting.key == "data.tokenizer"):
+            raise ZooError(f"--{setting.key} cannot be changed here: the source brings its model and tokenizer.")
+
+    net, tokenizer = load(sources[0])
+    file = checkpoint_in(sources[0])
+    saved = checkpoint.read(file) if file else None
+    stored = [s for s in stored_settings(saved, sources[0]) if s.key.startswith("data.")]
+    if settings.has("data.path"):  # the run's way of reading its own files says nothing about these
+        stored = [s for s in stored if s.key not in ("data.val_path", "data.encoding", "data.field")]
+    if not stored:  # about 4,096 tokens per batch, whatever the context
+        seq_len = Config(settings).config.data.seq_len or net.context_length
+        stored = [Setting("data.global_batch_size", max(1, 4096 // max(seq_len, 1)))]
+    config = Config([*stored, *(setting for setting in settings if not is_net(setting))])
+
+    data_options = config.section("data")
+    data_options |= {"tokenizer": tokenizer, "vocab_size": None}
+    data = TextData(**data_options)
+    data.fit_to(net, training=False)
+    options = config.section("trainer")
+    options |= {"precision": options["precision"] or "32-true", "val_check_interval": None}
+    if options["strategy"] == "fsdp2":
+        options["strategy"] = "ddp"  # scoring holds no gradients or optimizer state to shard
+    with quiet():
+        trainer = make_trainer(options)
+        if trainer.is_global_zero:
+            print(headline(net, data, trainer), flush=True)
+        results = trainer.validate(LanguageModel(net), data, verbose=False)
+    if trainer.is_global_zero and results:
+        print(figures(dict(results[0])))
