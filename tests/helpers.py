@@ -97,7 +97,6 @@ class Signal(Callback):
 
     def on_train_batch_end(self, trainer, model, outputs, batch, index):
 
-
         if index + 1 == self.after and trainer.global_rank == self.rank:
             signal.raise_signal(self.number)
 

@@ -78,7 +78,10 @@ def test_generate_prints_only_text(fit, zoo_command):
         assert zoo_command("generate", "run", *flags) == prompt + tokenizer.decode(ids)
     seeded = [zoo_command("generate", "run", f"--seed={seed}", "--dtype=bfloat16", "--top_k=9") for seed in (1, 1, 2)]
     assert seeded[0] == seeded[1] != seeded[2]
-    assert zoo_command("generate", "run", "--seed=1", "--dtype=bfloat16", "--top_k=9", "--stop=a") == seeded[0].split("a")[0]
+    assert (
+        zoo_command("generate", "run", "--seed=1", "--dtype=bfloat16", "--top_k=9", "--stop=a")
+        == seeded[0].split("a")[0]
+    )
 
 
 def test_list_shows_everything(zoo_command, plugin):

@@ -92,7 +92,11 @@ OURS = {
     "default": {},
     "no biases": {"norm": bare_norm, "block": block_of(norm=bare_norm, attn=zoo.GroupedQueryAttention)},
     "relu2": {"block": block_of(mlp=partial(zoo.MLP, activation="relu2", bias=False)), "tie_head": False},
-    "llama": {"norm": zoo.RMSNorm, "positions": zoo.RotaryPositions, "block": block_of(norm=zoo.RMSNorm, mlp=zoo.SwiGLU)},
+    "llama": {
+        "norm": zoo.RMSNorm,
+        "positions": zoo.RotaryPositions,
+        "block": block_of(norm=zoo.RMSNorm, mlp=zoo.SwiGLU),
+    },
 }
 
 
@@ -161,7 +165,9 @@ def test_what_we_cannot_build_is_refused_by_name(make_config, changes, message):
 
 def test_stale_buffers_and_missing_prefixes():
     theirs = save_random(gpt2())
-    old = {key.removeprefix("transformer."): value.clone() for key, value in load_file("source/model.safetensors").items()}
+    old = {
+        key.removeprefix("transformer."): value.clone() for key, value in load_file("source/model.safetensors").items()
+    }
     save_file(old | {"h.0.attn.bias": torch.ones(1, 1, 64, 64)}, "source/model.safetensors")
     assert_same_model(zoo.load("source")[0], theirs, [1, 2, 3])
 

@@ -20,7 +20,9 @@ def scores(output):
 def test_a_run_learns_and_leaves_its_folder(fit):
     output = fit("run", "--trainer.max_steps=42", "--model.lr=0.03")
     rows = metrics("run")
-    assert re.fullmatch(r"GPT, [\d,]+ parameters \| corpus.txt, [\d,]+ \+ \d+ tokens \| cpu, fp32", output.splitlines()[0])
+    assert re.fullmatch(
+        r"GPT, [\d,]+ parameters \| corpus.txt, [\d,]+ \+ \d+ tokens \| cpu, fp32", output.splitlines()[0]
+    )
     assert "Sample:" in output and "zoo generate run --prompt" in output and "\r" not in output
     assert [row["step"] for row in rows] == list(range(2, 43, 2))
     assert [row["step"] for row in rows if "val_loss" in row] == [*range(4, 41, 4), 42]
@@ -39,7 +41,9 @@ def test_validation_is_exact_over_the_last_tenth(fit, zoo_command, corpus):
     nats = sum(torch.nn.functional.cross_entropy(net(w[None, :-1])[0], w[1:], reduction="sum").item() for w in windows)
     loss = nats / (len(tokens) - 1)
     wanted = [loss, math.exp(loss), loss / math.log(2)]
-    assert [metrics("run")[-1][name] for name in ("val_loss", "val_perplexity", "val_bpb")] == pytest.approx(wanted, 1e-5)
+    assert [metrics("run")[-1][name] for name in ("val_loss", "val_perplexity", "val_bpb")] == pytest.approx(
+        wanted, 1e-5
+    )
     for argv in (["run"], ["run", "--data.micro_batch_size=3"], ["--ckpt_path", "run/checkpoints/last.ckpt"]):
         assert scores(zoo_command("validate", *argv)) == pytest.approx(wanted, rel=1e-3)
 

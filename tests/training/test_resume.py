@@ -18,7 +18,9 @@ def test_a_signal_saves_at_the_next_step_and_the_run_ends_the_same(fit, after, n
     fit("whole", *HARD)
     handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
     step = (after + 1) // 2
-    assert f"Saved at step {step}" in fit("run", *HARD, *callback("Signal", after=after, number=int(number)), status=status)
+    assert f"Saved at step {step}" in fit(
+        "run", *HARD, *callback("Signal", after=after, number=int(number)), status=status
+    )
     assert handlers == (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM))
     assert f"Resuming at step {step} of 12" in fit("run", *HARD)
     assert_identical("whole", "run")

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-
 from zoo.cli.architecture import describe_net, is_net, with_vocabulary
 from zoo.cli.config import Config
 from zoo.cli.settings import Setting, Settings

@@ -84,7 +84,9 @@ def _is_current(folder: Path, files: str) -> bool:
     try:
         index = read_json(folder / "index.json")
         width = np.dtype(index["dtype"]).itemsize
-        whole = all((folder / f"{name}.bin").stat().st_size == index[name]["tokens"] * width for name in ("train", "val"))
+        whole = all(
+            (folder / f"{name}.bin").stat().st_size == index[name]["tokens"] * width for name in ("train", "val")
+        )
         return whole and index["files"] == files
     except (OSError, KeyError, ZooError):
         return False

@@ -34,7 +34,9 @@ def export(net: Decoder, tokenizer: Tokenizer, folder: str | Path) -> None:
         save_file(_their_weights(net, family, description), partial / "model.safetensors", metadata={"format": "pt"})
         identity = {"model_type": name, "architectures": [family.architecture]}
         write_json(partial / "config.json", identity | config | tokens | {"dtype": "float32"})
-        write_json(partial / "generation_config.json", tokens | {"pad_token_id": end, "suppress_tokens": padding or None})
+        write_json(
+            partial / "generation_config.json", tokens | {"pad_token_id": end, "suppress_tokens": padding or None}
+        )
         library_tokenizer.save(str(partial / "tokenizer.json"))
         write_json(
             partial / "tokenizer_config.json",

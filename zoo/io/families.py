@@ -125,7 +125,9 @@ def _llama_model(config: Settings) -> partial[GPT]:
 def _llama_config(net: Settings) -> Settings:
     theta, scaling = net.get("positions.theta", 10_000.0), None
     if net["positions"] == Llama3RotaryPositions.__name__:
-        scaling = {"rope_type": "llama3"} | {theirs: net[f"positions.{ours}"] for ours, theirs in _LLAMA3_ROTARY.items()}
+        scaling = {"rope_type": "llama3"} | {
+            theirs: net[f"positions.{ours}"] for ours, theirs in _LLAMA3_ROTARY.items()
+        }
     return {theirs: net[ours] for ours, theirs in _LLAMA_SIZES.items()} | {
         "num_key_value_heads": net["block.attn.n_kv_heads"],
         "head_dim": net["block.attn.head_dim"],

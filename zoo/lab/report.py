@@ -61,7 +61,10 @@ def _result(variant: Variant, baseline: Variant) -> dict[str, Any]:
         return result | {"verdict": "diverged"}
     ends = [variant.curve(seed)[-1] for seed in range(seeds)]
     result["tokens_per_second"] = round(sum(end["tokens"] for end in ends) / sum(end["seconds"] for end in ends))
-    result |= {"val_bpb_mean": float(np.mean(scores)), "val_bpb_std": float(np.std(scores, ddof=1)) if seeds > 1 else None}
+    result |= {
+        "val_bpb_mean": float(np.mean(scores)),
+        "val_bpb_std": float(np.std(scores, ddof=1)) if seeds > 1 else None,
+    }
     if variant is baseline or len(base) < seeds:
         return result | {"verdict": "baseline" if variant is baseline else "no verdict"}
     difference = paired_difference(scores, base)

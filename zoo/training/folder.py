@@ -95,7 +95,9 @@ class Run:
         old, new = record["identity"], self.identity
         lines = [f"  {key}: {old.get(key)} there, {new.get(key)} here" for key in differences(old, new)]
         if record["max_steps"] > self.max_steps:
-            lines.append(f"  trainer.max_steps: {record['max_steps']} there, {self.max_steps} here; a run can only grow")
+            lines.append(
+                f"  trainer.max_steps: {record['max_steps']} there, {self.max_steps} here; a run can only grow"
+            )
         if lines:
             raise ZooError("\n".join([f"{place} holds a different experiment:", *lines, advice]))
 

@@ -38,7 +38,9 @@ class Keeper(Callback):
         if highest != -lowest:
             raise ZooError(f"The ranks found different checkpoints in {self.run.folder}. All nodes must share it.")
         if threading.current_thread() is threading.main_thread():
-            self.handlers = {number: signal.signal(number, self._on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
+            self.handlers = {
+                number: signal.signal(number, self._on_signal) for number in (signal.SIGINT, signal.SIGTERM)
+            }
         self.signal = signal.SIGTERM if trainer.received_sigterm else self.signal
 
     def _on_signal(self, number: int, frame: Any) -> None:
@@ -103,4 +105,9 @@ class Keeper(Callback):
     def on_save_checkpoint(self, trainer: Trainer, model: Any, saved: dict[str, Any]) -> None:
         saved["callbacks"].pop("Timer", None)  # max_time limits each command, so that the next one can go on
         run = self.run
-        saved["run"] = {"identity": run.identity, "max_steps": run.max_steps, "config": self.recipe, "metrics": run.rows}
+        saved["run"] = {
+            "identity": run.identity,
+            "max_steps": run.max_steps,
+            "config": self.recipe,
+            "metrics": run.rows,
+        }
