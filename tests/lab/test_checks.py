@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -51,7 +52,7 @@ class MaskOffByOne(OwnKernel):
 
 class IgnoresTheCache(zoo.MultiHeadAttention):
     def forward(self, x, context):
-        return super().forward(x, context if context.cache is None else zoo.Context.of(x))
+        return super().forward(x, context if context.cache is None else replace(context, cache=None))
 
 
 class IgnoresPadding(zoo.MultiHeadAttention):
@@ -93,7 +94,7 @@ class UnsavedState(zoo.SwiGLU):
     ("part", "check", "detail", "also"),
     [
         (AveragesOverTime, "causality", "position 0 changed when position 7 did", ["padding", "cache"]),
-        (LeaksBehindAZeroGate, "causality", "position 6 changed when position 7 did", ["padding", "cache"]),
+        (LeaksBehindAZeroGate, "causality", "position 5 changed when position 7 did", ["padding", "cache"]),
         (LeaksOnlyInTraining, "causality", "(in training)", []),
         (MaskOffByOne, "causality", "when position 7 did", ["padding", "cache"]),
         (NormOverTheBatch, "batch rows", "row 1 changed when row 0 did", []),

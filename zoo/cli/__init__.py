@@ -34,6 +34,8 @@ def main(argv: list[str]) -> int:
         return _end(f"error: {error}", error.status, on_all_ranks=isinstance(error, Diverged))
     except Interrupted as stop:
         return _end(stop.message, stop.status, on_all_ranks=True)
+    except SystemExit as end:  # of --help
+        return int(end.code or 0)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as in `zoo generate ... | head`

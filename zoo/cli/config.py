@@ -12,6 +12,8 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from zoo.cli.architecture import is_net
 from zoo.cli.settings import Setting
 from zoo.errors import ZooError, suggest
+from zoo.models.gpt import GPT
+from zoo.registry import options
 from zoo.training.datamodule import TextData
 from zoo.training.module import LanguageModel
 from zoo.training.trainer import DEFAULTS, quiet
@@ -108,6 +110,7 @@ def _as_argument(setting: Setting) -> str:
 
 def _nearest(key: str, known: list[str]) -> str:
     keys = [*known, "model.net", "model", "data", "trainer", "config", "plugin"]
+    keys += [f"model.net.{name}" for name in options(GPT)]
     name = key.rpartition(".")[2]
     if misplaced := [other for other in keys if other.rpartition(".")[2] == name]:
         return f"Did you mean {misplaced[0]}?"

@@ -67,19 +67,19 @@ class Decoder(Part):
     # Set when the model meets its tokenizer, in `zoo.load` or in training:
     used_vocab_size: int | None = None  # ids from here up only round the vocabulary up, and are never sampled
     start_token: int | None = None  # what an empty prompt starts from
-    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    _call: partial[Self]  # as it was made; FSDP2 changes an instance's class
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
-        vars(self)["_arguments"] = args, kwargs
+        vars(self)["_call"] = partial(cls, *args, **kwargs)
         return self
 
 
 def description_of(net: Decoder) -> Description:
     """The description from which `registry.resolve` builds this model again."""
-    args, kwargs = net._arguments
-    positional = [name for name, option in options(type(net)).items() if option.kind is not option.KEYWORD_ONLY]
-    return describe(partial(type(net), **dict(zip(positional, args, strict=False)), **kwargs))
+    cls: Any = net._call.func
+    positional = [name for name, option in options(cls).items() if option.kind is not option.KEYWORD_ONLY]
+    return describe(partial(cls, **dict(zip(positional, net._call.args, strict=False)), **net._call.keywords))
 
 
 def accepts(net: Decoder, *keywords: str) -> bool:

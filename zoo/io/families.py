@@ -1,4 +1,4 @@
-"""How the GPT-2 and Llama families of transformers map onto our parts: their settings, and the names of their weights."""
+"""How the GPT-2 and Llama families of transformers map onto our parts: their settings and their weights' names."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

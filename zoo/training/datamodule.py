@@ -104,7 +104,7 @@ class TextData(LightningDataModule):
         if self.seq_len > net.context_length:
             raise ZooError(f"data.seq_len ({self.seq_len}) exceeds the model's context_length ({net.context_length}).")
         if (size := getattr(net, "vocab_size", math.inf)) < self.tokenizer.vocab_size:
-            raise ZooError(f"The model's vocab_size is {size}, but the tokenizer has {self.tokenizer.vocab_size} ids.")
+            raise ZooError(f"The model's vocab_size is {size}, but data.tokenizer has {self.tokenizer.vocab_size} ids.")
         if self.mask_documents and not accepts(net, "documents"):
             raise ZooError(f"data.mask_documents needs {type(net).__name__}.forward to take `documents`.")
         if training and self.n_windows < 1:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from lightning import Callback, Trainer
+from torch.nn.parallel import DistributedDataParallel
 
 from zoo.data.sampler import mix
 from zoo.errors import Diverged, Interrupted, ZooError
@@ -16,6 +17,7 @@ from zoo.optim.shards import whole
 from zoo.training.display import Display
 from zoo.training.experiment import Settings
 from zoo.training.recorder import Recorder
+from zoo.training.strategies import mean_in_rank_order
 
 
 class Keeper(Callback):
@@ -34,6 +36,8 @@ class Keeper(Callback):
     def on_train_start(self, trainer: Trainer, model: Any) -> None:
         # Ranks agree over the CPUs, which does not make a GPU wait. It also fails at once when a rank has died.
         self.group = dist.new_group(backend="gloo") if trainer.world_size > 1 else None
+        if isinstance(trainer.model, DistributedDataParallel) and trainer.world_size > 2 and model.device.type == "cpu":
+            trainer.model.register_comm_hook(None, mean_in_rank_order)  # two terms have the same sum in either order
         highest, lowest = self._highest(trainer.global_step, -trainer.global_step)
         if highest != -lowest:
             raise ZooError(f"The ranks found different checkpoints in {self.run.folder}. All nodes must share it.")
@@ -55,6 +59,8 @@ class Keeper(Callback):
     def on_exception(self, trainer: Trainer, model: Any, exception: BaseException) -> None:
         if isinstance(exception, KeyboardInterrupt):  # which Lightning would turn into exit status 1
             raise Interrupted(signal.SIGINT, "Stopped at once. The same command resumes from the last checkpoint.")
+        if trainer.world_size > 1 and isinstance(exception, RuntimeError) and "by peer" in str(exception):
+            raise ZooError("Another rank has died. The same command resumes from the last checkpoint.") from exception
 
     def on_train_batch_start(self, trainer: Trainer, model: Any, batch: Any, index: int) -> None:
         turn = index % trainer.accumulate_grad_batches

@@ -1,9 +1,11 @@
 """How a run is spread over devices, and how Lightning reaches our checkpoint files."""
 
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from lightning_utilities import apply_to_collection
@@ -60,6 +62,18 @@ class FSDP2Strategy(DDPStrategy):
         return apply_to_collection(state, Tensor, to_first_rank)
 
 
+def mean_in_rank_order(_: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """A DDP hook whose rounding does not depend on the layout of the buckets, which differs just after a resume."""
+    parts = [torch.empty_like(bucket.buffer()) for _ in range(dist.get_world_size())]
+    gathering = dist.all_gather(parts, bucket.buffer(), async_op=True)
+
+    def mean(done: torch.futures.Future[Any]) -> Tensor:
+        done.wait()  # raises if a rank has died
+        return reduce(torch.add, parts) / len(parts)
+
+    return gathering.get_future().then(mean)
+
+
 class CheckpointFiles(CheckpointIO):
     """Atomic, checked files. Saving `last.ckpt` keeps the one before as `previous.ckpt`."""
 
@@ -70,6 +84,7 @@ class CheckpointFiles(CheckpointIO):
     def save_checkpoint(self, saved: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
         path = Path(path)
         is_last = path.name == "last.ckpt"
+        saved = apply_to_collection(saved, Tensor, Tensor.cpu)
         checkpoint.write(saved, path, path.with_name("previous.ckpt") if is_last and self.last_is_whole else None)
         self.last_is_whole |= is_last
 

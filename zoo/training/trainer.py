@@ -81,7 +81,7 @@ def make_trainer(given: dict[str, Any]) -> Trainer:
             probe = Trainer(accelerator=options.get("accelerator", "auto"), devices=1, barebones=True)
             options["precision"] = "bf16-mixed" if native_bf16(probe.strategy.root_device) else "32-true"
         return Trainer(**options, callbacks=callbacks, plugins=plugins)
-    except (MisconfigurationException, ValueError, TypeError) as error:
+    except (MisconfigurationException, ValueError, TypeError, ImportError) as error:
         raise ZooError(f"The trainer's options cannot be used: {error}") from None
 
 
