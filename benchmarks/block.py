@@ -1,14 +1,13 @@
 """The default block against the plain `nn.MultiheadAttention` block: forward and backward in fp32."""
 
-import time
-from collections.abc import Callable
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 
 import torch
 from torch import Tensor, nn
 
 import zoo
 from benchmarks.table import Row, show
+from benchmarks.timing import median_seconds
 
 # (d_model, heads, batch, length): timed rounds
 SHAPES = {(128, 4, 12, 64): 100, (384, 6, 8, 256): 15, (768, 12, 2, 1024): 7, (256, 4, 1, 4096): 7}
@@ -27,17 +26,6 @@ class PlainBlock(nn.Module):
         h = self.ln1(x)
         x = x + self.attn(h, h, h, attn_mask=self.mask, need_weights=False)[0]
         return x + self.mlp(self.ln2(x))
-
-
-def median_seconds(jobs: list[Callable[[], object]], rounds: int) -> list[float]:
-    """Each job's median time. The jobs take turns, so that a drift in the machine's speed hits all alike."""
-    times: list[list[float]] = [[] for _ in jobs]
-    for _ in range(rounds):
-        for job, record in zip(jobs, times, strict=True):
-            start = time.perf_counter()
-            job()
-            record.append(time.perf_counter() - start)
-    return [median(record) for record in times]
 
 
 def compare(d_model: int, n_heads: int, batch: int, length: int, rounds: int) -> list[float]:

@@ -5,8 +5,8 @@ from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
 import zoo
-from benchmarks.block import median_seconds
 from benchmarks.table import Row, show
+from benchmarks.timing import median_seconds
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 PROMPT = "The history of the steam engine begins"

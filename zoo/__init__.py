@@ -14,6 +14,7 @@ from zoo.io.loading import load
 from zoo.lab.checks import check
 from zoo.models.gpt import GPT
 from zoo.models.looped import LoopedGPT
+from zoo.models.ngram import NGramGPT
 from zoo.registry import register
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "Llama3RotaryPositions",
     "LoopedGPT",
     "MultiHeadAttention",
+    "NGramGPT",
     "NoPositions",
     "Norm",
     "Positions",

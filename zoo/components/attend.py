@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from zoo.components import short_attention
 from zoo.components.context import Context
 
 
@@ -25,6 +26,8 @@ def attend(
     if context.cache is not None:
         k, v = context.cache.extend(k, v)
     mask, is_causal = _mask(q.size(2), k.size(2), window, context)
+    if is_causal and short_attention.suits(q, k, v):
+        return short_attention.causal(q, k, v, scale)
     grouped = k.size(1) != q.size(1)
     if grouped and context.cache is not None and q.size(2) == 1:  # as one head's queries, a group reads its keys once
         batch, heads, _, head_dim = q.shape

@@ -47,11 +47,10 @@ class Linear(nn.Linear):
 
 
 def eager_on_cpu(x: Tensor, *others: Tensor | None) -> bool:
-    """Whether these are dense CPU tensors, all fp32 or all bf16, and nothing traces, transforms or recasts the call."""
+    """Whether these are dense CPU tensors, all fp32 or all bf16, and nothing traces or transforms the call."""
     if (
         torch.compiler.is_compiling()
         or torch._C._is_tracing()
-        or torch.is_autocast_enabled("cpu")
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack()  # fake tensors, FLOP counters
         or forward_ad._current_level >= 0
@@ -66,6 +65,8 @@ def eager_on_cpu(x: Tensor, *others: Tensor | None) -> bool:
             and not tensor.is_nested
         ):
             return False
+    if torch.is_autocast_enabled("cpu"):  # which must have nothing to recast
+        return x.dtype is torch.get_autocast_dtype("cpu") is torch.bfloat16
     return x.dtype in (torch.float32, torch.bfloat16)
 
 

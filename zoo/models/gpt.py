@@ -86,6 +86,10 @@ class GPT(Decoder):
                 module.p = module.p or dropout  # a part's own rate stands
         initialise(self, init, self.blocks, self.head, tie_head)
 
+    def embed(self, tokens: Tensor, context: Context) -> Tensor:
+        """What the first block reads, (B, T, d_model)."""
+        return self.positions.embed(self.embedding(tokens), context)
+
     def layers(self) -> Iterable[nn.Module]:
         """The blocks in the order in which they are applied."""
         return self.blocks
@@ -112,7 +116,7 @@ class GPT(Decoder):
         """
         self._validate(tokens, targets, cache)
         context = Context.of(tokens, attention_mask, documents, cache, self.positions)
-        x = self.dropout(self.positions.embed(self.embedding(tokens), context))  # (B, T, d_model)
+        x = self.dropout(self.embed(tokens, context))  # (B, T, d_model)
         recompute = self.activation_checkpointing and self.training and cache is None
         for block in self.layers():
             x = checkpoint(block, x, context, use_reentrant=False) if recompute else block(x, context)

@@ -1,0 +1,20 @@
+"""Every CPU benchmark of speed in one table: `make bench DATA=tinyshakespeare.txt`."""
+
+import sys
+from pathlib import Path
+
+from benchmarks import block, decode, loss_memory, overhead, presets, startup
+from benchmarks.table import show
+
+rows = []
+if len(sys.argv) == 1:
+    print("The presets are left out. For them, add DATA=tinyshakespeare.txt; see docs/performance.md.", file=sys.stderr)
+elif Path(sys.argv[1]).is_file():
+    print("Running the presets and their baseline, which takes about 20 minutes", file=sys.stderr)
+    rows += presets.measure(sys.argv[1])
+else:
+    sys.exit(f"{sys.argv[1]} does not exist.")
+for benchmark in (block, decode, overhead, loss_memory, startup):
+    print(f"Running {benchmark.__name__}", file=sys.stderr)
+    rows += benchmark.measure()
+show(rows)

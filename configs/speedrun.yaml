@@ -1,0 +1,28 @@
+# The quickest way to a fair model of bytes: a few seconds on two CPU cores.
+model:
+  net:
+    class_path: NGramGPT
+    longest_ngram: 4
+    d_model: 64
+    n_heads: 2
+    n_layers: 2
+    context_length: 32
+    d_ff: 128
+    positions: RotaryPositions
+    norm: {class_path: RMSNorm, gain: false}
+    block:
+      norm: {class_path: RMSNorm, gain: false}
+      attn: {class_path: GroupedQueryAttention, qk_norm: true}
+      mlp: {activation: relu2, bias: false}
+    tie_head: false
+    init: zero
+  lr: 0.02
+  muon_lr: 0.05
+  embedding_lr: 0.12
+  betas: [0.6, 0.95]
+  momentum: 0.85
+  warmup_steps: 0
+data:
+  global_batch_size: 32
+trainer:
+  max_steps: 120
