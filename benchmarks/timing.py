@@ -27,6 +27,6 @@ def python(*arguments: object) -> tuple[float, str]:
 
 
 def peak_bytes() -> int:
-    """This process's peak resident memory, on Linux. `getrusage` would include the peak of the process that began it."""
+    """This process's peak resident memory, on Linux. `getrusage` would include the peak of its parent."""
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     return 1024 * int(status["VmHWM"].split()[0])

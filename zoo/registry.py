@@ -107,6 +107,7 @@ def describe(value: Any) -> Any:
         return type(value)(describe(item) for item in value)
     if type(value) is dict:
         return {key: describe(item) for key, item in value.items()}
+    cls: Any
     cls, given = (value.func, value.keywords) if isinstance(value, partial) and not value.args else (value, {})
     if PARTS.get(getattr(cls, "__name__", "")) is not cls:
         raise ZooError(
@@ -132,7 +133,7 @@ def resolve(value: Any) -> Any:
 
 def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings under the dotted keys of the command line: `{"mlp": "MLP", "mlp.bias": True}`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         key = f"{prefix}{name}"
         if isinstance(value, list | tuple) and any(isinstance(item, dict) for item in value):

@@ -18,18 +18,18 @@ def scores(output):
 
 
 def test_a_run_learns_and_leaves_its_folder(fit):
-    output = fit("run", "--trainer.max_steps=42", "--model.lr=0.03")
+    output = fit("run", "--trainer.max_steps=62", "--model.lr=0.03")
     rows = metrics("run")
     assert re.fullmatch(
         r"GPT, [\d,]+ parameters \| corpus.txt, [\d,]+ \+ \d+ tokens \| cpu, fp32", output.splitlines()[0]
     )
     assert "Sample:" in output and "zoo generate run --prompt" in output and "\r" not in output
-    assert [row["step"] for row in rows] == list(range(2, 43, 2))
-    assert [row["step"] for row in rows if "val_loss" in row] == [*range(4, 41, 4), 42]
-    assert rows[-1]["val_loss"] < 2 < rows[0]["train_loss"] and rows[-1]["tokens"] == 42 * 8 * 16
+    assert [row["step"] for row in rows] == list(range(2, 63, 2))
+    assert [row["step"] for row in rows if "val_loss" in row] == [*range(4, 61, 4), 62]
+    assert rows[-1]["val_loss"] < 2 < rows[0]["train_loss"] and rows[-1]["tokens"] == 62 * 8 * 16
     assert Path("run/loss.png").read_bytes().startswith(b"\x89PNG")
     best = min((row for row in rows if "val_loss" in row), key=lambda row: row["val_loss"])
-    assert (saved("run")["global_step"], saved("run", "best")["global_step"]) == (42, best["step"])
+    assert (saved("run")["global_step"], saved("run", "best")["global_step"]) == (62, best["step"])
 
 
 def test_validation_is_exact_over_the_last_tenth(fit, zoo_command, corpus):

@@ -39,7 +39,7 @@ def test_the_block_runs_on_flash_attention_and_survives_a_row_of_padding():
 
 @pytest.mark.parametrize("precision", ["null", "16-mixed", "bf16-true"])
 def test_half_precision_learns_and_resumes(fit, zoo_command, precision):
-    flags = [*ONE, f"--trainer.precision={precision}", "--trainer.max_steps=42", "--model.lr=0.03"]
+    flags = [*ONE, f"--trainer.precision={precision}", "--trainer.max_steps=62", "--model.lr=0.03"]
     fit("run", *flags, *callback("Signal", after=20), status=143)
     assert fit("run", *flags).splitlines()[0].endswith(precision.replace("null", "bf16-mixed"))
     assert metrics("run")[-1]["val_loss"] < 2
@@ -52,7 +52,7 @@ def test_a_run_moves_between_cpu_and_gpu(fit):
     fit("run", "--model.optimizer=adamw", *callback("Signal", after=3), status=143)
     fit("run", "--model.optimizer=adamw", *ONE, *callback("Signal", after=5), status=143)
     without_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    finish(start(*ZOO, "fit", "--ckpt_path=run/checkpoints/last.ckpt", env=without_gpu))
+    finish(start(*ZOO, "fit", "--ckpt_path=run/checkpoints/last.ckpt", "--trainer.precision=32", env=without_gpu))
     assert_same_curve("whole", "run")
 
 

@@ -114,7 +114,8 @@ def test_ckpt_path(fit, zoo_command):
     shutil.copy("run/checkpoints/last.ckpt", "early.ckpt")
     fit("branch", *HARD, "--ckpt_path=early.ckpt")
     assert "is at or past early.ckpt" in fit("branch", *HARD, "--ckpt_path=early.ckpt")
-    zoo_command("fit", "--ckpt_path=run/checkpoints/last.ckpt")  # it needs no config, and stays in its folder
+    hardware = ["--trainer.accelerator=cpu", "--trainer.precision=32-true"]  # which a checkpoint leaves open
+    zoo_command("fit", "--ckpt_path=run/checkpoints/last.ckpt", *hardware)  # it needs no config, and keeps its folder
     for folder in ("branch", "run"):
         assert_identical("whole", folder)
     assert "has no checkpoint" in fit("new", "--ckpt_path=last", status=1)

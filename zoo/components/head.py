@@ -25,17 +25,17 @@ class Head(Linear):
         x, targets = input.flatten(0, 1), targets.flatten()
         rows = max(1, _CHUNK_LOGITS.get(x.device.type, 2**26) // self.out_features)
         if torch.compiler.is_compiling() or len(x) <= rows:
-            total = _summed_loss(x, self.weight, targets)
+            total = _summed_loss(linear(x, self.weight), targets)
         elif torch.is_grad_enabled():
             total = _ChunkedLoss.apply(x, self.weight, targets, rows)
         else:
             chunks = zip(x.split(rows), targets.split(rows), strict=True)
-            total = torch.stack([_summed_loss(chunk, self.weight, wanted) for chunk, wanted in chunks]).sum()
+            total = torch.stack([_summed_loss(linear(part, self.weight), wanted) for part, wanted in chunks]).sum()
         return total / (targets != IGNORE).sum().clamp(min=1)
 
 
-def _summed_loss(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(linear(x, weight).float(), targets, ignore_index=IGNORE, reduction="sum")
+def _summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.float(), targets, ignore_index=IGNORE, reduction="sum")
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -43,15 +43,17 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, rows: int) -> Tensor:
-        x, weight = x.detach(), weight.detach().requires_grad_()
-        total, x_grads = x.new_zeros((), dtype=torch.float32), []
-        for chunk, wanted in zip(x.split(rows), targets.split(rows), strict=True):
-            with torch.enable_grad():
-                loss = _summed_loss(chunk.requires_grad_(), weight, wanted)
-            loss.backward()
-            total += loss
-            x_grads.append(chunk.grad)
-        ctx.save_for_backward(torch.cat(x_grads), weight.grad)  # type: ignore[arg-type]
+        total, x_grad, weight_grad = x.new_zeros((), dtype=torch.float32), torch.empty_like(x), torch.zeros_like(weight)
+        for chunk, wanted, chunk_grad in zip(x.split(rows), targets.split(rows), x_grad.split(rows), strict=True):
+            scores = linear(chunk, weight).float()
+            torch.log_softmax(scores, 1, out=scores)  # all in place: many large temporaries would fragment the heap
+            total += F.nll_loss(scores, wanted, ignore_index=IGNORE, reduction="sum")
+            counts = (wanted != IGNORE).float()[:, None]
+            grad = scores.exp_().mul_(counts).scatter_add_(1, wanted.clamp(min=0)[:, None], -counts).to(x.dtype)
+            chunk_grad.copy_(grad @ weight)
+            weight_grad += grad.T @ chunk
+            del scores, grad
+        ctx.save_for_backward(x_grad, weight_grad)
         return total
 
     @staticmethod

@@ -24,7 +24,7 @@ def suits(q: Tensor, k: Tensor, v: Tensor) -> bool:
         and q.dtype is torch.bfloat16
         and q.requires_grad
         and q.size(2) <= _MAX_LENGTH
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
     )
 
 

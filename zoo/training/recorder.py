@@ -24,6 +24,7 @@ Row = dict[str, Any]
 
 VALIDATION = ("val_loss", "val_perplexity", "val_bpb")
 COLUMNS = ("step", "tokens", "seconds", "train_loss", "grad_norm", "lr", "tokens_per_second", "mfu", *VALIDATION)
+_FOR_LOGGERS = ("grad_norm", "lr", "tokens_per_second", "mfu")  # the model logs the losses itself
 
 
 class Recorder(Callback):
@@ -61,7 +62,8 @@ class Recorder(Callback):
         trainer.should_stop = self.stop_asked or self.step == trainer.max_steps  # Lightning validates at a stop
         if trainer.should_stop or is_logging_step(trainer, self.step):
             row = self._row(trainer)
-            model.log_dict({name: row[name] for name in ("grad_norm", "lr", "tokens_per_second", "mfu") if name in row})
+            if trainer.loggers:
+                model.log_dict({name: row[name] for name in _FOR_LOGGERS if name in row})
 
     def on_validation_start(self, trainer: Trainer, model: Any) -> None:
         if not trainer.sanity_checking:
