@@ -64,6 +64,32 @@ def test_cached_equals_uncached(name, seed):
         assert new == prompt[-8:]
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("name", NAMES)
+def test_packed_documents_equal_documents_alone(name, seed):
+    net, tokens = sharpen(some_model(name, seed)), torch.randint(257, (1, 10))
+    packed = net(tokens, documents=torch.tensor([[0, 0, 0, 1, 2, 2, 2, 2, 2, 2]]))
+    alone = torch.cat([net(part) for part in tokens.split([3, 1, 6], 1)], 1)
+    torch.testing.assert_close(packed, alone, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("name", NAMES)
+def test_going_on_after_right_padding_changes_nothing(name, seed):
+    net, tokens, cache = sharpen(some_model(name, seed)), torch.randint(257, (1, 9)), zoo.KVCache(9)
+    real = torch.tensor([[1, 1, 1, 0, 0, 1, 1, 1, 1]]).bool()
+    net(tokens[:, :5], attention_mask=real[:, :5], cache=cache)
+    torch.testing.assert_close(net(tokens[:, 5:], cache=cache), net(tokens[real][None])[:, 3:], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_compiles_whole_and_exports(name):
+    net, tokens = sharpen(some_model(name, 0)), torch.randint(257, (2, 9))
+    torch.compiler.reset()
+    for traced in (torch.compile(net, fullgraph=True, backend="eager"), torch.export.export(net, (tokens,)).module()):
+        torch.testing.assert_close(traced(tokens), net(tokens), rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_trains_saves_and_loads(name, corpus):
     net, data = some_model(name, 0), TextData(corpus)

@@ -5,6 +5,7 @@ from zoo.components.attention import GroupedQueryAttention, MultiHeadAttention
 from zoo.components.block import TransformerDecoderBlock
 from zoo.components.cache import KVCache
 from zoo.components.context import Context
+from zoo.components.conv_block import ConvDecoderBlock
 from zoo.components.feedforward import MLP, SwiGLU
 from zoo.components.norms import LayerNorm, RMSNorm
 from zoo.components.positions import LearnedPositions, Llama3RotaryPositions, NoPositions, RotaryPositions
@@ -23,6 +24,7 @@ __all__ = [
     "Attention",
     "Block",
     "Context",
+    "ConvDecoderBlock",
     "Decoder",
     "FeedForward",
     "GroupedQueryAttention",

@@ -107,9 +107,8 @@ def describe(value: Any) -> Any:
         return type(value)(describe(item) for item in value)
     if type(value) is dict:
         return {key: describe(item) for key, item in value.items()}
-    cls: Any
     cls, given = (value.func, value.keywords) if isinstance(value, partial) and not value.args else (value, {})
-    if PARTS.get(getattr(cls, "__name__", "")) is not cls:
+    if not any(cls is part for part in PARTS.values()):
         raise ZooError(
             f"{value!r} cannot be stored in a checkpoint. An option must be a plain value, a class marked with "
             "@zoo.register, or functools.partial of such a class with keywords."

@@ -7,7 +7,6 @@ from torch import nn
 
 import zoo
 from tests.helpers import sharpen
-from zoo import registry
 from zoo.components.roles import description_of
 from zoo.models.build import skeleton, weight_bytes
 
@@ -67,23 +66,6 @@ def test_an_ngram_has_one_row_that_later_releases_must_keep():
     [[pairs, triples]] = rows
     assert pairs[1] == pairs[3] and len({*pairs, *triples}) == 7
     assert (pairs, triples) == ([815, 841, 833, 841], [1636, 1186, 1984, 1204])
-
-
-@pytest.mark.parametrize("model", registry.names(zoo.Decoder))
-def test_padding_in_the_middle_of_a_cache_changes_nothing(model):
-    net, tokens, cache = sharpen(registry.PARTS[model](20, 16, 2, 2, 12)), torch.randint(20, (1, 9)), zoo.KVCache(9)
-    real = torch.tensor([[1, 1, 1, 0, 0, 1, 1, 1, 1]]).bool()
-    net(tokens[:, :5], attention_mask=real[:, :5], cache=cache)
-    torch.testing.assert_close(net(tokens[:, 5:], cache=cache), net(tokens[real][None])[:, 3:], rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.parametrize("model", registry.names(zoo.Decoder))
-@pytest.mark.parametrize("positions", [zoo.LearnedPositions, zoo.RotaryPositions])
-def test_packed_documents_equal_documents_alone(positions, model):
-    net, tokens = sharpen(registry.PARTS[model](20, 16, 2, 2, 12, positions=positions)), torch.randint(20, (1, 10))
-    packed = net(tokens, documents=torch.tensor([[0, 0, 0, 1, 2, 2, 2, 2, 2, 2]]))
-    alone = torch.cat([net(part) for part in tokens.split([3, 1, 6], 1)], 1)
-    torch.testing.assert_close(packed, alone, rtol=1e-4, atol=1e-4)
 
 
 def test_activation_checkpointing_changes_no_gradient():

@@ -47,8 +47,9 @@ def _mask(n_queries: int, n_keys: int, window: int | None, context: Context) -> 
     slots = torch.arange(n_keys, device=context.positions.device)
     distance = slots[n_keys - n_queries :, None] - slots  # (queries, keys)
     visible = distance >= 0
-    if window is not None:
-        visible = visible & (distance < window)
+    if window is not None:  # padding takes up no room in it
+        places = slots if context.real is None else context.real.cumsum(1)[:, None]
+        visible = visible & (places[..., n_keys - n_queries :, None] - places[..., None, :] < window)
     if context.documents is not None:
         visible = visible & (context.documents[:, None, :, None] == context.documents[:, None, None, :])
     if context.real is not None:  # padding sees itself, since a query with no key at all can give NaN

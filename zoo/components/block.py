@@ -40,11 +40,13 @@ class TransformerDecoderBlock(Block):
         self.dropout = nn.Dropout(0.0)  # the model sets the rate
 
     def forward(self, x: Tensor, context: Context | None = None, *, attention_mask: Tensor | None = None) -> Tensor:
-        if x.dim() != 3 or x.size(-1) != self.d_model:
-            raise ZooError(f"The input must have the shape (B, T, {self.d_model}), but has {tuple(x.shape)}.")
-        if context is None:
-            context = Context.of(x, attention_mask)
-        elif attention_mask is not None or not isinstance(context, Context):
-            raise ZooError("Pass either a zoo.Context, which holds its own mask, or attention_mask= by keyword.")
+        context = self._context(x, context, attention_mask)
         x = x + self.dropout(self.attn(self.ln1(x), context))
         return x + self.dropout(self.mlp(self.ln2(x)))
+
+    def _context(self, x: Tensor, context: Context | None, attention_mask: Tensor | None) -> Context:
+        if x.dim() != 3 or x.size(-1) != self.d_model:
+            raise ZooError(f"The input must have the shape (B, T, {self.d_model}), but has {tuple(x.shape)}.")
+        if context is not None and (attention_mask is not None or not isinstance(context, Context)):
+            raise ZooError("Pass either a zoo.Context, which holds its own mask, or attention_mask= by keyword.")
+        return Context.of(x, attention_mask) if context is None else context

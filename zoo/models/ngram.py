@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from zoo.components.context import Context
+from zoo.components.history import look_back
 from zoo.errors import require_positive, require_within
 from zoo.models.gpt import GPT
 from zoo.registry import register
@@ -33,20 +34,8 @@ class NGramGPT(GPT):
         nn.init.zeros_(self.ngrams.weight)
 
     def embed(self, tokens: Tensor, context: Context) -> Tensor:
-        seen, places = _history(tokens, context)
         hashes, rows = tokens * _FACTOR % _PRIME, []
-        for back in range(1, self.longest_ngram):
-            earlier = seen.gather(1, (places - back).clamp(min=0)) + 1
-            hashes = (hashes + earlier * (context.positions >= back)) * _FACTOR % _PRIME  # 0 before the text begins
-            rows.append(hashes % self.ngram_rows + (back - 1) * self.ngram_rows)
+        for table, earlier in enumerate(look_back(tokens[..., None] + 1, context, self.longest_ngram - 1)):
+            hashes = (hashes + earlier[..., 0]) * _FACTOR % _PRIME
+            rows.append(hashes % self.ngram_rows + table * self.ngram_rows)
         return super().embed(tokens, context) + self.ngrams(torch.stack(rows)).sum(0)
-
-
-def _history(tokens: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-    """All real tokens so far, cached ones too, in order; and where each of `tokens` stands among them, (B, T)."""
-    seen = tokens
-    if context.cache is not None:  # which keeps them as it would keep one head's keys
-        seen = context.cache.extend(tokens[:, None, :, None], tokens[:, None, :, None])[0][:, 0, :, 0]
-    if context.real is not None:
-        return seen.gather(1, context.real.byte().argsort(dim=1, descending=True, stable=True)), context.positions
-    return seen, torch.arange(seen.size(1) - tokens.size(1), seen.size(1), device=tokens.device).expand_as(tokens)

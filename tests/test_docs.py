@@ -1,0 +1,67 @@
+"""The code and commands of each page, in order, in an empty folder and at a small size."""
+
+import gzip
+import json
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+import zoo
+from tests.helpers import ROOT
+from zoo.data.tokenizers import ByteTokenizer
+from zoo.io.export import export
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SMALL = ["--data.global_batch_size=2", "--trainer.accelerator=cpu", "--trainer.devices=1"]
+
+
+@pytest.fixture
+def users_files(corpus):
+    """What the pages take for granted. A local folder stands in for a hub name, and a short text for the default."""
+    for folder in ("notes", "dump"):
+        Path(folder).mkdir()
+    text = corpus.read_text(encoding="utf-8")
+    Path("notes/a.txt").write_text(text, encoding="utf-8")
+    with gzip.open("dump/a.jsonl.gz", "wt") as file:
+        file.writelines(json.dumps({"content": line}) + "\n" for line in text.splitlines())
+    export(zoo.GPT(257, 16, 2, 1, 128), ByteTokenizer(), "distilbert/distilgpt2")
+    sys.path.append(str(Path.cwd()))
+    return ["--data.path", str(corpus)]
+
+
+def shrunk(words, default_text):
+    if words[0] not in ("fit", "compare") or "--help" in words:
+        return words
+    if "--trainer.devices" in words:  # tests/training/test_distributed.py runs the like of these
+        return [*words, "--print_config"]
+    steps = 3 if "--trainer.max_steps" in words else 2
+    own = [] if "--data.path" in words else default_text
+    return [*words, *own, *SMALL, f"--trainer.max_steps={steps}", *(["--seeds=1"] if words[0] == "compare" else [])]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```" in page.read_text("utf-8")], ids=lambda page: page.name
+)
+def test_a_page_runs(page, users_files, zoo_command):
+    for language, code in re.findall(r"```(\w*)\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+        if file := re.match(r"# (\w+\.(py|yaml))\n", code):
+            Path(file[1]).write_text(code, encoding="utf-8")
+        elif language == "python":
+            exec(code, {"__name__": "page"})
+        else:
+            assert language == "sh"
+            for line in re.findall(r"(?:^|^srun |-m +)zoo (.*)", code.replace("\\\n", ""), re.MULTILINE):
+                zoo_command(*shrunk(shlex.split(line, comments=True), users_files))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]

@@ -1,0 +1,48 @@
+"""A decoder block whose attention and feed-forward network also read the last few positions directly."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zoo.components.block import TransformerDecoderBlock
+from zoo.components.context import Context
+from zoo.components.history import look_back
+from zoo.errors import require_within
+from zoo.registry import register
+
+
+@register
+class ConvDecoderBlock(TransformerDecoderBlock):
+    """The decoder block with a short causal convolution, channel by channel, after each norm.
+
+    Attention then need not spend heads on the neighbouring tokens.
+
+    Args:
+        kernel_size: The positions that a convolution reads, its own included.
+    """
+
+    def __init__(self, d_model: int, n_heads: int, d_ff: int, *, kernel_size: int = 4, **parts: Any) -> None:
+        super().__init__(d_model, n_heads, d_ff, **parts)
+        require_within(2, 65, kernel_size=kernel_size)
+        self.conv1, self.conv2 = ShortConv(d_model, kernel_size), ShortConv(d_model, kernel_size)
+
+    def forward(self, x: Tensor, context: Context | None = None, *, attention_mask: Tensor | None = None) -> Tensor:
+        context = self._context(x, context, attention_mask)
+        x = x + self.dropout(self.attn(self.conv1(self.ln1(x), context), context))
+        return x + self.dropout(self.mlp(self.conv2(self.ln2(x), context)))
+
+
+class ShortConv(nn.Module):
+    """Starts as the identity. Its weights are a vector for each distance, which keeps them from Muon and from decay."""
+
+    def __init__(self, d_model: int, kernel_size: int) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(torch.full((d_model,), float(back == 0)) for back in range(kernel_size))
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        own, *others = self.weights
+        y = x * own
+        for earlier, weight in zip(look_back(x, context, len(others)), others, strict=True):
+            y = torch.addcmul(y, earlier, weight)
+        return y
