@@ -1,7 +1,7 @@
 # The quickest way to a fair model of bytes: a few seconds on two CPU cores.
 model:
   net:
-    class_path: NGramGPT
+    class_path: NGramGPT  # most of the gain; see docs/compare.md
     longest_ngram: 4
     d_model: 64
     n_heads: 2
@@ -12,7 +12,7 @@ model:
     norm: {class_path: RMSNorm, gain: false}
     block:
       norm: {class_path: RMSNorm, gain: false}
-      attn: {class_path: GroupedQueryAttention, qk_norm: true}
+      attn: {bias: false}
       mlp: {activation: relu2, bias: false}
     tie_head: false
     init: zero

@@ -4,7 +4,7 @@ model:
     d_model: 128
     n_heads: 4
     n_layers: 3
-    context_length: 128
+    context_length: 64
     d_ff: 352  # SwiGLU has three matrices, so this is about the size of a 4x MLP
     positions: RotaryPositions
     norm: RMSNorm
@@ -12,9 +12,12 @@ model:
       norm: RMSNorm
       attn: {class_path: GroupedQueryAttention, n_kv_heads: 2}
       mlp: SwiGLU
+  muon_lr: 0.03
+  lr: 0.006
+  momentum: 0.9
 data:
-  global_batch_size: 16
+  global_batch_size: 32
 trainer:
   max_steps: 400
-  val_check_interval: 100
+  val_check_interval: 200
   gradient_clip_val: 1.0

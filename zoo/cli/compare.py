@@ -1,6 +1,7 @@
 """`zoo compare`."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -86,5 +87,7 @@ def _prepare(name: str, argv: list[str], out: Path, number: int, n_seeds: int) -
     for result in run_checks(job.model.net):
         if result.verdict == "FAILED":
             raise ZooError(f"the model fails the check {result.check!r}: {result.detail}")
+    if "val_check_interval" not in job.recipe["trainer"]:  # a curve needs more points than the last
+        variant.argv.append(f"--trainer.val_check_interval={math.ceil(job.run.max_steps / 4)}")
     variant.describe(job)
     return variant

@@ -74,16 +74,17 @@ def _close(job: Job, was_finished: bool, plugins: list[str]) -> None:
     run, scored = job.run, [row for row in job.run.rows if "val_loss" in row]
     state = "This run is already finished" if was_finished else "Finished" if run.finished else "Stopped early"
     print(f"\n{state} at step {run.step}" + (f": {figures(scored[-1])}" if scored else "."))
+    prompt = "" if job.data.corpus.path else "def "  # the default corpus is Python
     saved = run.last if job.keeper.saving and not was_finished else run.start
     if saved or not is_sharded(next(job.model.parameters())):
-        print(f"\nSample:\n{textwrap.indent(_sample(job, saved), '    ')}\n")
+        print(f"\nSample:\n{textwrap.indent(_sample(job, saved, prompt), '    ')}\n")
     if job.scratch:
         print("This was a fast_dev_run, so nothing was kept.")
         return
     print(f"Run folder: {run.folder}")
     if saved:
         flags = [word for plugin in dict.fromkeys(plugins) for word in ("--plugin", plugin)]
-        print(f"Try next:   {shlex.join(['zoo', 'generate', str(run.folder), *flags, '--prompt', 'The '])}")
+        print(f"Try next:   {shlex.join(['zoo', 'generate', str(run.folder), *flags, '--prompt', prompt or 'The '])}")
     if was_finished:
         print(f"To train on, add --trainer.max_steps {2 * run.max_steps}.", end=" ")
         print("To start afresh, name a new --trainer.default_root_dir or delete the folder.")
@@ -91,10 +92,10 @@ def _close(job: Job, was_finished: bool, plugins: list[str]) -> None:
         print("The same command goes on from here.")
 
 
-def _sample(job: Job, saved: object) -> str:
+def _sample(job: Job, saved: object, prompt: str) -> str:
     """About 300 bytes, or fewer from a short context, where each further token costs a whole pass."""
     net, tokenizer = load(str(saved)) if saved else (job.model.net, job.data.tokenizer)
     val = job.data.store.val
-    count = min(math.ceil(300 * len(val.tokens) / val.n_bytes), 3 * net.context_length)
-    text = "".join(stream(net, tokenizer, "\n", count, 0.7, top_k=20, seed=0))
+    count = min(math.ceil(300 * len(val.tokens) / val.n_bytes), 5 * net.context_length)
+    text = prompt + "".join(stream(net, tokenizer, f"\n\n{prompt}", count, 0.7, top_k=20, seed=0))
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text).strip("\n")  # a terminal would obey these

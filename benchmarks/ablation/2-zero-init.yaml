@@ -1,0 +1,3 @@
+model.net:
+  tie_head: false
+  init: zero

@@ -1,0 +1,4 @@
+model.net:
+  tie_head: false
+  init: zero
+  positions: RotaryPositions

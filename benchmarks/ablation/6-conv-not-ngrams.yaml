@@ -1,0 +1,10 @@
+model.net:
+  tie_head: false
+  init: zero
+  positions: RotaryPositions
+  norm: {class_path: RMSNorm, gain: false}
+  block:
+    class_path: ConvDecoderBlock
+    norm: {class_path: RMSNorm, gain: false}
+    attn: {bias: false}
+    mlp: {activation: relu2, bias: false}
