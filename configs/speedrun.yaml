@@ -9,11 +9,6 @@ model:
     context_length: 32
     d_ff: 128
     positions: RotaryPositions
-    norm: {class_path: RMSNorm, gain: false}
-    block:
-      norm: {class_path: RMSNorm, gain: false}
-      attn: {bias: false}
-      mlp: {activation: relu2, bias: false}
     tie_head: false
     init: zero
   lr: 0.02

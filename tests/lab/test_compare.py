@@ -8,6 +8,7 @@ import pytest
 from tests.helpers import ROOT, ZOO, finish, snapshot, start, wait_for
 from zoo.lab import comparison
 from zoo.lab.statistics import paired_difference, t_critical
+from zoo.training.experiment import differences
 
 
 @pytest.fixture
@@ -92,3 +93,9 @@ def test_an_interrupted_comparison_with_a_plugin_goes_on(corpus):
     before = snapshot("out/runs/variant1-seed0")
     assert "2 runs are already done" in finish(start(*command))
     assert snapshot("out/runs/variant1-seed0") == before and len(results()) == 2
+
+
+def test_another_model_does_not_hide_the_other_differences():
+    old = {"model.net": "GPT", "model.net.d_model": 8}
+    new = {"model.net": "LoopedGPT", "model.net.d_model": 16, "model.net.n_loops": 2}
+    assert differences(old, new) == ["model.net", "model.net.d_model"]

@@ -48,9 +48,11 @@ def identity(model: LanguageModel, data: TextData, trainer: Settings) -> Setting
 
 
 def differences(old: Settings, new: Settings) -> list[str]:
-    """The keys whose values differ. Where a whole part differs, its options are left out."""
+    """The keys whose values differ. Of two different parts, only the options that both have count."""
     keys = [key for key in old | new if old.get(key) != new.get(key)]
-    return [key for key in keys if not any(key.startswith(f"{other}.") for other in keys)]
+    return [
+        key for key in keys if (key in old and key in new) or not any(key.startswith(f"{other}.") for other in keys)
+    ]
 
 
 def folder_suffix(settings: Settings) -> str:
