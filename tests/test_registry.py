@@ -116,3 +116,20 @@ def test_refusals():
         description_of(zoo.GPT(8, norm=lambda d_model: zoo.RMSNorm(d_model)))
     with pytest.raises(ValueError, match="Did you mean bias"):
         registry.resolve({"class_path": "MLP", "init_args": {"bais": True}})
+
+
+def test_parts_that_would_silently_do_something_else_are_refused():
+    with pytest.raises(ValueError, match="would get d_ff as its mult"):
+        zoo.register(type("Narrow", (zoo.FeedForward,), {"__init__": lambda self, d_model, mult=4: None}))
+    with pytest.raises(ValueError, match="implement embed"):
+        type("Idle", (zoo.Positions,), {"forward": lambda self, x: x})
+    with pytest.raises(ValueError, match="not an instance"):
+        zoo.TransformerDecoderBlock(8, 2, 8, norm=zoo.RMSNorm(8))
+    with pytest.raises(ValueError, match="name or class"):
+        zoo.check(torch.nn.LayerNorm)
+
+
+def test_a_slot_takes_a_name():
+    by_name = zoo.GPT(8, 8, norm="RMSNorm", block=partial(zoo.TransformerDecoderBlock, mlp="SwiGLU"))
+    by_class = zoo.GPT(8, 8, norm=zoo.RMSNorm, block=partial(zoo.TransformerDecoderBlock, mlp=zoo.SwiGLU))
+    assert repr(by_name) == repr(by_class) and description_of(by_name) == description_of(by_class)

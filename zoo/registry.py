@@ -7,7 +7,7 @@ checkpoints both hold descriptions, and turning one back into a part looks up na
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 from torch import nn
 
@@ -40,6 +40,13 @@ def register(cls: type[P]) -> type[P]:
         raise ZooError(f"{getattr(cls, '__name__', cls)} cannot be registered: it must subclass one of {roles}.")
     if taken := PARTS.get(cls.__name__):
         raise ZooError(f"The name {cls.__name__} is already registered, by {taken.__module__}. Rename your class.")
+    _, *parameters = inspect.signature(cls.__init__).parameters.values()
+    for size, parameter in zip(cls.sizes, parameters, strict=False):
+        if parameter.name != size and parameter.default is not parameter.empty:
+            raise ZooError(
+                f"{cls.__name__} would get {size} as its {parameter.name}. "
+                f"Write its constructor as ({', '.join(cls.sizes)}, *, options)."
+            )
     PARTS[cls.__name__] = cls
     return cls
 
@@ -66,8 +73,13 @@ def find(name: str, role: type[Part] = Part) -> type[Part]:
     return PARTS[name]
 
 
-def fill(role: type[P], slot: Callable[..., P], *sizes: int) -> P:
-    """A fresh part from a slot's factory. A part of another role is refused."""
+def fill(role: type[P], slot: Callable[..., P] | str, *sizes: int) -> P:
+    """A fresh part from a slot's factory or registered name. A part of another role is refused."""
+    if isinstance(slot, str):
+        slot = cast(type[P], find(slot, role))
+    if isinstance(slot, nn.Module):
+        name = type(slot).__name__
+        raise ZooError(f"A slot takes a class, not an instance: pass {name}, or functools.partial({name}, ...).")
     cls = slot.func if isinstance(slot, partial) else slot
     if isinstance(cls, type) and issubclass(cls, Part):
         _require_role(cls, role)
@@ -108,13 +120,20 @@ def describe(value: Any) -> Any:
     if type(value) is dict:
         return {key: describe(item) for key, item in value.items()}
     cls, given = (value.func, value.keywords) if isinstance(value, partial) and not value.args else (value, {})
-    if not any(cls is part for part in PARTS.values()):
+    if not (isinstance(cls, type) and cls in PARTS.values()):
         raise ZooError(
             f"{value!r} cannot be stored in a checkpoint. An option must be a plain value, a class marked with "
             "@zoo.register, or functools.partial of such a class with keywords."
         )
     defaults = {name: p.default for name, p in options(cls).items() if name in given or p.default is not p.empty}
-    return {"class_path": cls.__name__, "init_args": describe(defaults | given)}
+    described = {}
+    for name, item in (defaults | given).items():
+        is_named_part = isinstance(item, str) and isinstance(defaults.get(name), type)
+        try:
+            described[name] = describe(find(item) if is_named_part else item)
+        except ZooError as error:
+            raise ZooError(f"{cls.__name__}, option {name}: {error}") from None
+    return {"class_path": cls.__name__, "init_args": described}
 
 
 def resolve(value: Any) -> Any:

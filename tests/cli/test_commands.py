@@ -7,6 +7,7 @@ import yaml
 
 import zoo
 from tests.helpers import ZOO, finish, saved, start
+from tests.lab.test_checks import IgnoresTheCache
 from zoo import registry
 from zoo.cli import COMMANDS
 from zoo.cli.yaml_files import presets
@@ -96,7 +97,7 @@ def test_every_preset_parses(zoo_command, preset):
 
 @pytest.mark.parametrize("preset", sorted(presets().keys() - {"finetune.yaml", "gpt2_124m.yaml"}))
 def test_the_small_presets_pass_every_check(zoo_command, preset):
-    assert zoo_command("check", "--config", preset).count("ok ") == 8
+    assert zoo_command("check", "--config", preset).count("ok ") == 9
 
 
 def test_later_settings_override_earlier_ones_and_keep_their_siblings(zoo_command):
@@ -127,7 +128,7 @@ def test_a_plugins_options_are_shown_and_type_checked(zoo_command, plugin):
 
 
 def test_a_plugin_is_checked_trained_and_needed_again(fit, zoo_command, plugin):
-    assert zoo_command("check", "MyMLP", MINE[0]).count("ok ") == 8
+    assert zoo_command("check", "MyMLP", MINE[0]).count("ok ") == 9
     assert "failed" in zoo_command("check", MINE[0], "MyMLP", "--model.net.block.mlp.peek=true", status=1)
     assert "changed when position 7 did" in fit("run", *MINE, "--model.net.block.mlp.peek=true", status=1)
     assert not Path("run").exists()
@@ -171,3 +172,25 @@ def test_shell_completion(zoo_command):
     Path("zoo.bash").write_text(zoo_command("--print_completion", "bash"))
     script = 'source zoo.bash; COMP_WORDS=(zoo fit --trainer.max_st); COMP_CWORD=2; _shtab_zoo; echo "${COMPREPLY[@]}"'
     assert subprocess.check_output(["bash", "-c", script], text=True).strip() == "--trainer.max_steps"
+
+
+def test_an_edited_part_is_another_experiment(fit, plugin):
+    def edit(old, new):
+        Path("my_parts.py").write_text(PLUGIN.replace(old, new))
+        del sys.modules["my_parts"], registry.PARTS["MyMLP"], registry.PARTS["Bigram"]
+
+    fit("run", *MINE)
+    edit("        return self.scale", "        # a comment\n        return self.scale")
+    assert "already finished" in fit("run", *MINE)
+    edit("self.scale * self.layer", "self.scale + 1.0 * self.layer")
+    assert "MyMLP (its code)" in fit("run", *MINE, status=1)
+
+
+def test_a_part_that_ignores_the_cache_trains_with_a_warning(fit):
+    zoo.register(IgnoresTheCache)
+    assert "generated text will be wrong" in fit("run", "--model.net.block.attn=IgnoresTheCache")
+
+
+def test_blocks_override_an_earlier_block(zoo_command):
+    net = net_of(zoo_command, "--config=tiny_llama.yaml", "--model.net.blocks=[{mlp: SwiGLU}]")
+    assert (net["block.mlp"], net["blocks.0.mlp"]) == ("MLP", "SwiGLU")

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+import tokenizers
 import torch
 import transformers
 from huggingface_hub import errors
@@ -12,7 +13,11 @@ from safetensors.torch import load_file, save_file
 
 import zoo
 from tests.helpers import sharpen
+from zoo.data import documents
+from zoo.data.corpus import Corpus
+from zoo.data.store import open_store
 from zoo.data.tokenizers import ByteTokenizer, LibraryTokenizer
+from zoo.inference.text import stream
 from zoo.io.export import export
 
 TEXT = "The capital of <|endoftext|> France,\r\n  café 🙂 is"
@@ -202,3 +207,42 @@ def test_hub_models_match_transformers(name):
     export(net, tokenizer, "out")
     assert transformers.AutoTokenizer.from_pretrained("out")(TEXT).input_ids == tokenizer.encode(TEXT)
     torch.testing.assert_close(zoo.load("out")[0].state_dict(), net.state_dict(), rtol=0, atol=0)
+
+
+@pytest.fixture
+def llama2_style(tmp_path):
+    """A Llama whose tokenizer adds a BOS, puts a space ahead of its input, and falls back on bytes."""
+    words = ["<s>", "</s>", "▁", "a", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    bpe = tokenizers.models.BPE({word: i for i, word in enumerate(words)}, [("▁", "a")], byte_fallback=True)
+    tokenizer, normalizers, decoders = tokenizers.Tokenizer(bpe), tokenizers.normalizers, tokenizers.decoders
+    tokenizer.add_special_tokens(words[:2])
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    transformers.LlamaForCausalLM(llama(vocab_size=len(words), initializer_range=0.5)).save_pretrained("llama2")
+    tokenizer.save("llama2/tokenizer.json")
+    return zoo.load("llama2")
+
+
+def test_a_start_token_is_used_and_exported_but_never_encoded(llama2_style):
+    net, tokenizer = llama2_style
+    assert tokenizer.encode("a a") == [4, 4] and LibraryTokenizer.open("llama2").start == ()
+    read = []
+    net.register_forward_pre_hook(lambda _, args: read.append(args[0].tolist()))
+    list(stream(net, tokenizer, "a a", 1))
+    export(net, tokenizer, "again")
+    assert read == [[[0, 4, 4]]] == [[transformers.AutoTokenizer.from_pretrained("again")("a a").input_ids]]
+
+
+def test_a_tokenizer_that_adds_a_space_gives_the_same_tokens_in_pieces(llama2_style, monkeypatch):
+    monkeypatch.setattr(documents, "PIECE", 16)
+    Path("a.txt").write_text(text := "a aa é a\n" * 40, encoding="utf-8")
+    tokenizer = llama2_style[1]
+    assert open_store(Corpus("a.txt", val_share=0), tokenizer).train.tokens.tolist() == tokenizer.encode(text)
+
+
+def test_streaming_after_a_long_run_of_fallback_bytes(llama2_style, monkeypatch):
+    net, tokenizer = llama2_style
+    monkeypatch.setattr("zoo.inference.text.new_tokens", lambda *_: enumerate(tokenizer.encode("日本 a")[1:]))
+    assert "".join(stream(net, tokenizer, "日本語")) == "日本 a"

@@ -127,3 +127,29 @@ def test_a_zero_initialised_model_hides_no_leak():
     block = partial(zoo.TransformerDecoderBlock, mlp=zoo.register(AveragesOverTime))
     with pytest.raises(AssertionError, match="causality"):
         zoo.check(zoo.GPT(20, 16, 2, 1, 8, init="zero", tie_head=False, block=block))
+
+
+def test_a_leak_far_into_the_context_is_found():
+    class LeaksLate(zoo.MLP):
+        def forward(self, x):
+            return super().forward(torch.cat([x[:, :128], x[:, 128:].flip(1)], 1))
+
+    with pytest.raises(AssertionError, match="causality"):
+        zoo.check(zoo.register(LeaksLate))
+
+
+def test_a_loss_that_is_not_the_logits_is_found():
+    class SumsItsLoss(zoo.GPT):
+        def forward(self, tokens, targets=None):
+            return super().forward(tokens, targets) * (1 if targets is None else tokens.numel())
+
+    with pytest.raises(AssertionError, match="loss: in evaluation"):
+        zoo.check(zoo.register(SumsItsLoss))
+
+
+def test_rounding_that_a_steep_part_blows_up_is_no_fault_of_the_cache():
+    class Steep(zoo.MLP):
+        def forward(self, x):
+            return self[2](torch.sin(300 * self[0](x)))
+
+    assert [result.verdict for result in run_checks(host(Steep)(), "cache", "padding")] == ["ok", "ok"]

@@ -52,6 +52,7 @@ def test_one_run_moves_through_every_strategy(fit):
 
 def test_fsdp2_from_the_start_with_muon_a_loop_and_a_plugin(fit):
     flags = [f"--config={ROOT}/examples/gated_attention.yaml", "--model.net=LoopedGPT", "--model.net.vocab_size=300000"]
+    flags += ["--model.net.n_heads=1"]  # the gate then has one row, and one rank's shard of it is empty
     flags += ["--trainer.max_steps=4", "--trainer.val_check_interval=2", "--trainer.limit_val_batches=1"]
     fit("whole", *flags)
     assert "Sample:" in finish(launch("run", *flags, *FSDP2))

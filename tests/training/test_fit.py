@@ -8,7 +8,7 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import zoo
-from tests.helpers import assert_identical, assert_same_curve, callback, losses, metrics, saved
+from tests.helpers import ZOO, assert_identical, assert_same_curve, callback, finish, losses, metrics, saved, start
 from zoo.training import trainer
 from zoo.training.score import Score
 
@@ -177,3 +177,22 @@ def test_compiling_changes_neither_the_names_nor_the_curve(fit, monkeypatch):
         fit(name, "--model.optimizer=adamw", "--model.net.positions=RotaryPositions", *flags)
     assert len(compiled) == 3 and saved("plain")["state_dict"].keys() == saved("compiled")["state_dict"].keys()
     assert_same_curve("plain", "compiled")
+
+
+def test_a_checkpoint_callback_keeps_off_the_runs_own_files_and_can_monitor_the_training_loss(fit):
+    saver = "{class_path: ModelCheckpoint, init_args: {save_last: true, save_weights_only: true, monitor: train_loss}}"
+    fit("run", f"--trainer.callbacks=[{saver}]", "--trainer.log_every_n_steps=50")
+    assert Path("run/checkpoints/callback/last.ckpt").exists() and "optimizer_states" in saved("run", "previous")
+
+
+def test_a_profiler_reports(corpus):
+    assert "Profiler Report" in finish(start(*ZOO, "fit", "--config=tiny.yaml", "--trainer.profiler=simple"))
+
+
+def test_a_run_on_its_own_directory_does_not_read_itself(zoo_command, corpus, monkeypatch):
+    Path("n[1]").mkdir()
+    corpus.rename("n[1]/corpus.txt")
+    monkeypatch.chdir("n[1]")
+    for _ in range(2):
+        output = zoo_command("fit", "--config=../tiny.yaml", "--data.path=*", "--trainer.default_root_dir=run")
+    assert "already finished" in output and "val_loss" in zoo_command("validate", "run")

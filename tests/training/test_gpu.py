@@ -52,7 +52,7 @@ def test_a_run_moves_between_cpu_and_gpu(fit):
     fit("run", "--model.optimizer=adamw", *callback("Signal", after=3), status=143)
     fit("run", "--model.optimizer=adamw", *ONE, *callback("Signal", after=5), status=143)
     without_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    finish(start(*ZOO, "fit", "--ckpt_path=run/checkpoints/last.ckpt", "--trainer.precision=32", env=without_gpu))
+    finish(start(*ZOO, "fit", "--ckpt_path=run/checkpoints/last.ckpt", env=without_gpu))
     assert_same_curve("whole", "run")
 
 
@@ -67,7 +67,7 @@ def test_strategies_over_nccl_with_compiled_blocks(fit, strategy, precision):
     flags = [CUDA, f"--trainer.precision={precision}", "--data.micro_batch_size=4"]
     fit("whole", *flags, "--trainer.devices=1")
     command = [*ZOO, "fit", "--config=tiny.yaml", "--trainer.default_root_dir=run", f"--trainer.strategy={strategy}"]
-    finish(start(*command, *flags, "--model.compile=true"))
+    finish(start(*command, *flags, "--model.compile=true", f"--trainer.devices={min(torch.cuda.device_count(), 2)}"))
     assert_same_curve("whole", "run", tolerance=0.03)
 
 

@@ -114,8 +114,9 @@ def test_ckpt_path(fit, zoo_command):
     shutil.copy("run/checkpoints/last.ckpt", "early.ckpt")
     fit("branch", *HARD, "--ckpt_path=early.ckpt")
     assert "is at or past early.ckpt" in fit("branch", *HARD, "--ckpt_path=early.ckpt")
-    hardware = ["--trainer.accelerator=cpu", "--trainer.precision=32-true"]  # which a checkpoint leaves open
-    zoo_command("fit", "--ckpt_path=run/checkpoints/last.ckpt", *hardware)  # it needs no config, and keeps its folder
+    zoo_command(
+        "fit", "--ckpt_path=run/checkpoints/last.ckpt", "--trainer.accelerator=cpu"
+    )  # it needs no config, and keeps its folder
     for folder in ("branch", "run"):
         assert_identical("whole", folder)
     assert "has no checkpoint" in fit("new", "--ckpt_path=last", status=1)
@@ -194,3 +195,12 @@ def test_an_overflow_that_the_scaler_skips_does_not_count(corpus):
     options = {"max_steps": 4, "accelerator": "cpu", "plugins": scaled, "callbacks": Poison(2)}
     last = saved(fit(LanguageModel(zoo.GPT(257, 16, 2, 1, 8)), TextData(corpus), **options))
     assert last["global_step"] == 4 and last["MixedPrecision"]["scale"] == 32.0
+
+
+@pytest.mark.parametrize("flags", [[], ["--trainer.limit_train_batches=2"], ["--model.pretrained=base"]])
+def test_config_yaml_goes_on_with_a_run_that_a_checkpoint_resumed(fit, zoo_command, flags):
+    fit("base", "--data.tokenizer=bpe")
+    fit("run", *flags)
+    shutil.rmtree("base")
+    zoo_command("fit", "--ckpt_path=run/checkpoints/last.ckpt", "--trainer.max_steps=13")
+    assert "Resuming at step 13" in zoo_command("fit", "--config=run/config.yaml", "--trainer.max_steps=14")

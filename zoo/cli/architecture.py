@@ -61,6 +61,8 @@ def _overlay(part: Description | None, change: Any, role: type[Part], key: str) 
     # Another part starts from its own defaults. Another model keeps the sizes and parts that it also has.
     keeps = part and (cls.__name__ == old_name or role is Decoder)
     chosen = {name: value for name, value in part["init_args"].items() if name in known} if part and keeps else {}
+    if given.get("blocks") not in (None, "null"):  # it overrides a block from an earlier config
+        chosen.pop("block", None)
     for path, value in given.items():
         name, _, inner = str(path).partition(".")
         if name not in known:
@@ -71,7 +73,7 @@ def _overlay(part: Description | None, change: Any, role: type[Part], key: str) 
 
 
 def _value(option: inspect.Parameter, current: Any, value: Any, key: str) -> Any:
-    role = slot_role(option.annotation)
+    role = slot_role(option.annotation) or slot_role(option.default)
     if role is None or (value in (None, "null") and option.default is None):
         return _checked(option, None if role else value, key)
     if get_origin(option.annotation) is not Callable and "list[" in str(option.annotation):
@@ -87,7 +89,7 @@ def _value(option: inspect.Parameter, current: Any, value: Any, key: str) -> Any
 def slot_role(annotation: Any) -> type[Part] | None:
     """The role that an annotation such as `Callable[[int], Norm]`, or a list of those, calls for."""
     if isinstance(annotation, type) and issubclass(annotation, Part):
-        return annotation
+        return registry.role_of(annotation)
     return next(filter(None, map(slot_role, get_args(annotation))), None)
 
 

@@ -26,7 +26,8 @@ def assemble(settings: Settings) -> tuple[Job, str]:
     """The job, and the text of its config.yaml."""
     path = settings.last("ckpt_path")
     saved = checkpoint.read(Path(path)) if path not in (None, "last", "null") else None
-    layers = [*stored_settings(saved, str(path)), *settings]
+    overridden = "trainer.max_steps" if settings.last("trainer.max_epochs") else None
+    layers = [*(stored for stored in stored_settings(saved, str(path)) if stored.key != overridden), *settings]
     config = Config(layers)
     model_options, data_options = config.section("model"), config.section("data")
 
@@ -44,11 +45,15 @@ def assemble(settings: Settings) -> tuple[Job, str]:
     model = LanguageModel(net, **model_options)
     if saved and not source:
         model.origin = saved.get("run", {}).get("identity", {}).get(ORIGIN)
-    require_trainable(net)
+    warnings = require_trainable(net)
 
     own = {name: config.config[name] for name in ("ckpt_path", "save_every_steps", "save_every_minutes")}
     job = Job(model, data, name=settings.name, seed=config.config.seed_everything, **own, **config.section("trainer"))
-    config.config.ckpt_path = None  # config.yaml repeats the run, whatever has become of that file
+    job.run.notes += warnings
+    if saved:  # config.yaml goes on with this run, and names its checkpoint only for what no setting can say
+        has_more = not source and (model.origin or not isinstance(data_options["tokenizer"], str))
+        config.config.trainer.default_root_dir = str(job.run.folder)
+    config.config.ckpt_path = str(job.run.last) if saved and has_more else None
     return job, config.dump(description, settings.plugins)
 
 
@@ -58,7 +63,10 @@ def stored_settings(saved: checkpoint.Checkpoint | None, source: str) -> list[Se
     stored = [Setting("seed_everything", recipe["seed_everything"], source)] if recipe else []
     for section in ("model", "data", "trainer"):
         for name, value in recipe.get(section, {}).items():
-            if name in TRAINER_KEYS or (section != "trainer" and name != "pretrained"):
+            is_inside = name == "pretrained" or (
+                name == "tokenizer" and value not in ("bytes", "bpe")
+            )  # the file has it
+            if name in TRAINER_KEYS or not (section == "trainer" or is_inside):
                 stored.append(Setting(f"{section}.{name}", value, source))
     return stored
 

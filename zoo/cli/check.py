@@ -1,6 +1,6 @@
 """`zoo check`."""
 
-from zoo.cli.architecture import describe_net, with_vocabulary
+from zoo.cli.architecture import describe_net, is_net, with_vocabulary
 from zoo.cli.arguments import Parser
 from zoo.cli.list import SLOTS
 from zoo.cli.settings import Setting, Settings
@@ -28,9 +28,7 @@ def main(argv: list[str]) -> None:
     names = [word for i, word in enumerate(argv) if _is_positional(word, argv[i - 1] if i else "=")]
     settings = Settings([word for word in argv if word not in names[:1]])
     if names:
-        cls = find(names[0])
-        base = describe(host(cls))
-        net = build(describe_net([Setting(SLOTS[role_of(cls)], names[0]), *settings], base))
+        net = _host_of(names[0], settings)
     elif settings:
         net = _model_of(settings)
     else:
@@ -46,6 +44,20 @@ def main(argv: list[str]) -> None:
 
 def _is_positional(word: str, before: str) -> bool:
     return not word.startswith("-") and ("=" in before or not before.startswith("-"))
+
+
+def _host_of(name: str, settings: Settings) -> Decoder:
+    cls = find(name)
+    slot = SLOTS[role_of(cls)]
+    for setting in settings:
+        if setting.source:
+            raise ZooError(f"Name a part or a config, not both. To put {name} into a config, add --{slot} {name}.")
+        if not is_net(setting):
+            raise ZooError(f"zoo check does not take --{setting.key}. Set a part's option as --{slot}.OPTION VALUE.")
+    net = build(describe_net([Setting(slot, name), *settings], describe(host(cls))))
+    if not any(type(module) is cls for module in net.modules()):
+        raise ZooError(f"These settings replace {name}, so it would not be checked.")
+    return net
 
 
 def _model_of(settings: Settings) -> Decoder:

@@ -45,7 +45,7 @@ def main(argv: list[str]) -> None:
         try:
             variants.append(_prepare(name, ["--config", config, *shared, *flags], out, number, args.seeds))
         except ZooError as error:
-            raise ZooError(f"{name}: {error}") from None
+            raise ZooError(f"{name}: {error}".replace("another --trainer.default_root_dir", "another --out")) from None
         if variants[-1].val_text != variants[0].val_text:
             raise ZooError(f"{name} and {variants[0].name} have different validation text, so they do not compare.")
     if stop := train_all(variants):
@@ -85,7 +85,7 @@ def _prepare(name: str, argv: list[str], out: Path, number: int, n_seeds: int) -
     if job.trainer.limit_val_batches != 1.0 or type(job.trainer.limit_val_batches) is int:
         raise ZooError("Scores must cover the whole validation split. Leave trainer.limit_val_batches out.")
     for result in run_checks(job.model.net):
-        if result.verdict == "FAILED":
+        if result.verdict == "FAILED" and (result.check, job.trainer.precision) != ("bf16", "32-true"):
             raise ZooError(f"the model fails the check {result.check!r}: {result.detail}")
     if "val_check_interval" not in job.recipe["trainer"]:  # a curve needs more points than the last
         variant.argv.append(f"--trainer.val_check_interval={math.ceil(job.run.max_steps / 4)}")

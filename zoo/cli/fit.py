@@ -42,6 +42,8 @@ def main(argv: list[str]) -> None:
     if any(setting.key in ("h", "help") or setting.key.endswith(".help") for setting in settings):
         print(_help(settings))
     elif settings.has("print_config"):
+        if settings.last("print_config"):
+            raise ZooError("--print_config takes no value: it prints every setting.")
         net = {} if settings.last("model.pretrained") else describe_net(settings)
         print(Config(settings).dump(net, settings.plugins), end="")
     else:
@@ -75,7 +77,7 @@ def _close(job: Job, was_finished: bool, plugins: list[str]) -> None:
     state = "This run is already finished" if was_finished else "Finished" if run.finished else "Stopped early"
     print(f"\n{state} at step {run.step}" + (f": {figures(scored[-1])}" if scored else "."))
     prompt = "" if job.data.corpus.path else "def "  # the default corpus is Python
-    saved = run.last if job.keeper.saving and not was_finished else run.start
+    saved = run.last if job.keeper.saving and run.last.exists() and not was_finished else run.start
     if saved or not is_sharded(next(job.model.parameters())):
         print(f"\nSample:\n{textwrap.indent(_sample(job, saved, prompt), '    ')}\n")
     if job.scratch:

@@ -11,7 +11,7 @@ from zoo.io.loading import checkpoint_in, load
 from zoo.training.datamodule import TextData
 from zoo.training.display import figures, headline
 from zoo.training.module import LanguageModel
-from zoo.training.trainer import make_trainer, quiet
+from zoo.training.trainer import make_trainer, quiet, short_errors
 
 
 def parser() -> Parser:
@@ -43,6 +43,8 @@ def main(argv: list[str]) -> None:
     stored = [s for s in stored_settings(saved, sources[0]) if s.key.startswith("data.")]
     if settings.has("data.path"):  # the run's way of reading its own files says nothing about these
         stored = [s for s in stored if s.key not in ("data.val_path", "data.encoding", "data.field")]
+    if settings.has("data.val_path", "data.val_share"):
+        stored = [s for s in stored if s.key not in ("data.val_path", "data.val_share")]
     if not stored:  # about 4,096 tokens per batch, whatever the context
         seq_len = Config(settings).config.data.seq_len or net.context_length
         stored = [Setting("data.global_batch_size", max(1, 4096 // max(seq_len, 1)))]
@@ -56,7 +58,7 @@ def main(argv: list[str]) -> None:
     options |= {"precision": options["precision"] or "32-true", "val_check_interval": None}
     if options["strategy"] == "fsdp2":
         options["strategy"] = "ddp"  # scoring holds no gradients or optimizer state to shard
-    with quiet():
+    with quiet(), short_errors():
         trainer = make_trainer(options)
         if trainer.is_global_zero:
             print(headline(net, data, trainer), flush=True)

@@ -33,6 +33,9 @@ def attend(
         batch, heads, _, head_dim = q.shape
         groups = q.reshape(batch, k.size(1), -1, head_dim)
         return F.scaled_dot_product_attention(groups, k, v, mask, scale=scale).reshape(batch, heads, 1, -1)
+    if grouped and q.is_cuda and (mask is not None or q.dtype is torch.float32):  # that fused kernel takes no groups
+        k, v = (part.repeat_interleave(q.size(1) // part.size(1), 1) for part in (k, v))
+        grouped = False
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=grouped)
 
 

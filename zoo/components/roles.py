@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from torch import Tensor
 
+from zoo.errors import ZooError
 from zoo.registry import Description, Part, describe, options
 
 if TYPE_CHECKING:
@@ -46,6 +47,10 @@ class Positions(Part):
 
     def __init__(self, d_model: int = 0, context_length: int = 0) -> None:
         super().__init__()
+
+    def __init_subclass__(cls) -> None:
+        if "forward" in vars(cls) and cls.embed is Positions.embed and cls.rotate is Positions.rotate:
+            raise ZooError(f"Nothing would call {cls.__name__}.forward. Positions implement embed, rotate or both.")
 
     def embed(self, x: Tensor, context: Context) -> Tensor:
         """Act on the token embeddings, (B, T, d_model)."""

@@ -1,5 +1,6 @@
 """A corpus's text, divided into training and validation."""
 
+import glob
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -23,8 +24,9 @@ class Corpus:
         return self.path or "the standard library's source"
 
     def absolute(self) -> "Corpus":
-        path, val_path = (given and str(Path(given).expanduser().absolute()) for given in (self.path, self.val_path))
-        return replace(self, path=path, val_path=val_path)
+        return replace(
+            self, path=self.path and _absolute(self.path), val_path=self.val_path and _absolute(self.val_path)
+        )
 
     @cached_property
     def files(self) -> dict[str, list[Path]]:
@@ -53,8 +55,8 @@ class Corpus:
             data = piece.text.encode()
             if 0 < left < len(data):
                 head = data[:left].decode(errors="ignore")  # a character on the border goes to validation
-                yield "train", Piece(head, piece.starts_document)
-                yield "val", Piece(piece.text[len(head) :], True)
+                yield "train", Piece(head, piece.before)
+                yield "val", Piece(piece.text[len(head) :], "")
             else:
                 yield "train" if left > 0 else "val", piece
             left -= len(data)
@@ -63,3 +65,8 @@ class Corpus:
 
     def _read(self, split: str) -> Iterator[Piece]:
         return read(self.files[split], self.field, self.encoding)
+
+
+def _absolute(given: str) -> str:
+    path = Path(given).expanduser()
+    return str(path.absolute() if path.exists() else glob.escape(str(Path.cwd())) / path)  # or else it is a glob

@@ -21,7 +21,7 @@ _LAST_BREAK = re.compile(r".*(?:\S(?= \S)|\S\n(?=\S))", re.DOTALL)
 
 class Piece(NamedTuple):
     text: str
-    starts_document: bool
+    before: str  # the document's previous character; none at its start
 
 
 def find_files(path: str | None) -> list[Path]:
@@ -36,7 +36,9 @@ def find_files(path: str | None) -> list[Path]:
         raise ZooError(f"No file matches {path}. A data path must be a file, a folder or a quoted glob.")
     # Unlike pathlib, glob leaves out hidden files and folders.
     inside = [name for match in matches for name in glob.glob(f"{glob.escape(match)}/**", recursive=True)]  # noqa: PTH207
-    files = [file.resolve() for file in sorted(map(Path, matches + inside)) if not file.is_dir()]
+    paths = sorted(map(Path, matches + inside))
+    runs = {path.parent for path in paths if path.name == "run.json" and path.with_name(".lock").exists()}  # our own
+    files = [file.resolve() for file in paths if not file.is_dir() and runs.isdisjoint(file.parents)]
     if not files:
         raise ZooError(f"{path} holds no files, apart from any hidden ones.")
     for file in files:
@@ -148,12 +150,12 @@ def _pieces_of_each(documents: Iterable[str]) -> Iterator[Piece]:
 
 def _pieces(chunks: Iterable[str]) -> Iterator[Piece]:
     """One document's chunks, cut again where no token is split."""
-    held, first = "", True
+    held = before = ""
     for chunk in chunks:
         if len(held) >= PIECE:
             cut = match.end() if (match := _LAST_BREAK.match(held)) else len(held)
-            yield Piece(held[:cut], first)
-            held, first = held[cut:], False
+            yield Piece(held[:cut], before)
+            held, before = held[cut:], held[cut - 1]
         held += chunk
     if held:
-        yield Piece(held, first)
+        yield Piece(held, before)

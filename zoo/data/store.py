@@ -124,8 +124,8 @@ def _write_split(path: Path, pieces: Iterable[Piece], tokenizer: Tokenizer, dtyp
     digest, n_bytes, between = hashlib.sha256(), 0, np.array([tokenizer.end_of_text], dtype).tobytes()
     with path.open("wb") as out:
         for batch in _batches(pieces):
-            for piece, ids in zip(batch, tokenizer.encode_many([piece.text for piece in batch]), strict=True):
-                if piece.starts_document and n_bytes:
+            for piece, ids in zip(batch, _encode(batch, tokenizer), strict=True):
+                if n_bytes and not piece.before:
                     out.write(between)
                     digest.update(b"\xff")  # no UTF-8 text holds this byte
                 out.write(ids.astype(dtype).tobytes())
@@ -133,6 +133,14 @@ def _write_split(path: Path, pieces: Iterable[Piece], tokenizer: Tokenizer, dtyp
                 n_bytes += len(data)
                 bar.update(len(data))
         return {"tokens": out.tell() // len(between), "bytes": n_bytes, "digest": digest.hexdigest()[:16]}
+
+
+def _encode(batch: list[Piece], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+    """Each piece behind the character before it: some tokenizers put a space ahead of whatever they are given."""
+    for piece, ids in zip(batch, tokenizer.encode_many([piece.before + piece.text for piece in batch]), strict=True):
+        lead = tokenizer.encode(piece.before) if piece.before else []
+        is_apart = ids[: len(lead)].tolist() == lead
+        yield ids[len(lead) :] if is_apart else tokenizer.encode_many([piece.text])[0]
 
 
 def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:

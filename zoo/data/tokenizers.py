@@ -1,6 +1,7 @@
 """Text to token ids and back. Text that merely spells a special token stays text."""
 
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,6 +21,7 @@ class ByteTokenizer:
 
     vocab_size = 257
     end_of_text = 256
+    start: tuple[int, ...] = ()
 
     def encode(self, text: str) -> list[int]:
         return list(text.encode())
@@ -50,10 +52,12 @@ class LibraryTokenizer:
     def __init__(self, tokenizer: library.Tokenizer, end_of_text: int) -> None:
         tokenizer.no_padding()
         tokenizer.no_truncation()
-        tokenizer.post_processor = None  # it would add special tokens
         tokenizer.encode_special_tokens = True
         self._tokenizer, self.end_of_text = tokenizer, end_of_text
         self.vocab_size: int = max(tokenizer.get_vocab().values()) + 1
+        probe = tokenizer.encode("a")
+        # What a pretrained model expects ahead of a text, such as Llama's BOS. `encode` never adds it.
+        self.start = tuple(probe.ids[: sum(takewhile(bool, probe.special_tokens_mask))])
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> Self:
@@ -69,7 +73,7 @@ class LibraryTokenizer:
         return cls(tokenizer, tokenizer.get_vocab()[END_OF_TEXT])
 
     @classmethod
-    def open(cls, source: str) -> Self:
+    def open(cls, source: str, keep_start: bool = False) -> Self:
         """From a `tokenizer.json`, a model folder or a hub name. End-of-text is added if there is none."""
         is_file = Path(source).is_file()
         file = Path(source) if is_file else fetch(source, "tokenizer.json")
@@ -80,6 +84,8 @@ class LibraryTokenizer:
         except Exception as error:  # the library raises nothing narrower
             raise ZooError(f"{file} is not a tokenizer.json: {error}") from None
 
+        if not keep_start:  # a model that is trained here never sees one
+            tokenizer.post_processor = None
         settings = fetch(str(file.parent) if is_file else source, "tokenizer_config.json")
         named = read_json(settings).get("eos_token") if settings else None
         candidates = [named["content"] if isinstance(named, dict) else named or END_OF_TEXT, *_END_NAMES]
@@ -104,6 +110,11 @@ class LibraryTokenizer:
 
 
 Tokenizer = ByteTokenizer | LibraryTokenizer
+
+
+def first_token(tokenizer: Tokenizer) -> int:
+    """What an empty prompt starts from."""
+    return tokenizer.start[0] if tokenizer.start else tokenizer.end_of_text
 
 
 def rebuild(description: dict[str, Any]) -> Tokenizer:

@@ -28,9 +28,9 @@ def stream(
     stops = [stop] if isinstance(stop, str) else list(stop)
     if "" in stops:
         raise ZooError("A stop string cannot be empty.")
-    ids = tokenizer.encode(prompt) or [tokenizer.end_of_text]
+    ids = [*tokenizer.start, *tokenizer.encode(prompt)] or [tokenizer.end_of_text]
     pairs = new_tokens(net, [ids], max_new_tokens, [Sampler(temperature, top_k, top_p, seed)], tokenizer.end_of_text)
-    return _until(stops, _pieces(tokenizer, ids[-8:], (token for _, token in pairs)))
+    return _until(stops, _pieces(tokenizer, ids, (token for _, token in pairs)))
 
 
 def _pieces(tokenizer: Tokenizer, before: list[int], tokens: Iterable[int]) -> Iterator[str]:

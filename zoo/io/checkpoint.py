@@ -52,15 +52,18 @@ def _link(path: Path, name: Path) -> None:
 
 def read(path: Path) -> Checkpoint:
     """Check a file and open it on the CPU. This runs no code from it and imports nothing."""
+    if path.is_dir():
+        raise ZooError(f"{path} is a folder. Name a checkpoint, such as {path / 'checkpoints/last.ckpt'}.")
     try:
         with zipfile.ZipFile(path) as archive:
             whole = archive.testzip() is None  # torch.load does not look at the checksums
-    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+    except (FileNotFoundError, PermissionError) as error:
         raise ZooError(f"Could not read the checkpoint {path}: {error.strerror}.") from None
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError):
         whole = False
     if not whole:
-        raise DamagedCheckpoint(f"{path} is truncated, damaged or not a checkpoint.")
+        advice = " Try previous.ckpt beside it." if path.name == "last.ckpt" else ""
+        raise DamagedCheckpoint(f"{path} is truncated, damaged or not a checkpoint.{advice}")
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError:

@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from zoo.components.roles import Decoder, description_of
-from zoo.data.tokenizers import Tokenizer
+from zoo.data.tokenizers import Tokenizer, first_token
 from zoo.errors import ZooError
 from zoo.files import atomic, write_json
 from zoo.io.families import FAMILIES, Family, Settings, their_keys
@@ -22,10 +22,12 @@ def export(net: Decoder, tokenizer: Tokenizer, folder: str | Path) -> None:
     target = Path(folder).resolve()
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise ZooError(f"{folder} already exists. Name a new or empty folder.")
+    if target == Path.cwd():  # which the finished folder would replace
+        raise ZooError("The export cannot go into the current folder. Name a new one.")
     ours = _settings(description_of(net))
     name, config, description = _choose_family(ours)
     family, end = FAMILIES[name], tokenizer.end_of_text
-    tokens = {"bos_token_id": end, "eos_token_id": end}
+    tokens = {"bos_token_id": first_token(tokenizer), "eos_token_id": end}
     padding = list(range(tokenizer.vocab_size, ours["vocab_size"]))
     library_tokenizer = tokenizer.as_library()
 
@@ -42,7 +44,7 @@ def export(net: Decoder, tokenizer: Tokenizer, folder: str | Path) -> None:
             partial / "tokenizer_config.json",
             {
                 "tokenizer_class": "PreTrainedTokenizerFast",
-                "bos_token": library_tokenizer.id_to_token(end),
+                "bos_token": library_tokenizer.id_to_token(first_token(tokenizer)),
                 "eos_token": library_tokenizer.id_to_token(end),
                 "split_special_tokens": True,  # text that spells a special token stays text
                 "clean_up_tokenization_spaces": False,

@@ -30,7 +30,11 @@ def read(source: str) -> tuple[Decoder, Tokenizer]:
         raise ZooError(f"{source}: {error}") from None
     except KeyError as error:
         raise ZooError(f"{source}: config.json lacks {error}.") from None
-    tokenizer = LibraryTokenizer.open(source)
+    except (TypeError, AttributeError) as error:
+        raise ZooError(f"{source}: config.json holds a value of the wrong type ({error}).") from None
+    tokenizer = LibraryTokenizer.open(source, keep_start=True)
+    if tokenizer.vocab_size > (rows := description["init_args"]["vocab_size"]):
+        raise ZooError(f"{source}: the tokenizer has {tokenizer.vocab_size} ids, but the model only {rows}.")
     return build_with_weights(description, _our_weights(source, family, description)), tokenizer
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from zoo.components.roles import Decoder
-from zoo.data.tokenizers import Tokenizer
+from zoo.data.tokenizers import Tokenizer, first_token
 from zoo.errors import ZooError
 from zoo.io import checkpoint, huggingface
 from zoo.plugins import load_plugins
@@ -21,7 +21,7 @@ def load(source: str | Path) -> tuple[Decoder, Tokenizer]:
     load_plugins()
     file = checkpoint_in(source)
     net, tokenizer = checkpoint.unpack(checkpoint.read(file)) if file else huggingface.read(str(source))
-    net.used_vocab_size, net.start_token = tokenizer.vocab_size, tokenizer.end_of_text
+    net.used_vocab_size, net.start_token = tokenizer.vocab_size, first_token(tokenizer)
     return net.eval(), tokenizer
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from zoo.components.block import TransformerDecoderBlock
 from zoo.components.cache import KVCache
+from zoo.components.head import IGNORE
 from zoo.components.positions import RotaryPositions
 from zoo.components.roles import Attention, Block, Decoder, FeedForward, Norm, Positions, accepts, description_of
 from zoo.errors import ZooError, locate
@@ -17,8 +18,12 @@ from zoo.models.build import build_with_weights
 from zoo.models.gpt import GPT
 from zoo.registry import Part, find, is_built_in, options, role_of
 
-_SIZES: dict[str, Any] = {"vocab_size": 64, "d_model": 64, "n_heads": 4, "n_layers": 2, "context_length": 96}
+_SIZES: dict[str, Any] = {"vocab_size": 64, "d_model": 64, "n_heads": 4, "n_layers": 2, "context_length": 320}
+_LENGTH, _LONG = 96, 1024  # tokens for every check, and for a further look at causality
 _EXACT, _ROUNDING = 1e-5, 2e-4  # of the largest logit: for the same computation, and for one in another order
+
+
+Check = Callable[[Decoder, Tensor], None]
 
 
 class Breach(AssertionError):
@@ -49,6 +54,8 @@ def check(subject: str | Callable[..., Part] | Decoder) -> None:
 def host(part: Any) -> partial[Any]:
     """A small model that holds the part."""
     cls = getattr(part, "func", part)
+    if not (isinstance(cls, type) and issubclass(cls, Part)):
+        raise ZooError("zoo.check takes a part's name or class, a functools.partial of the class, or a whole model.")
     role = role_of(cls)
     if role is Decoder:
         sizes = {name: size for name, size in _SIZES.items() if name in options(cls)}
@@ -63,21 +70,29 @@ def host(part: Any) -> partial[Any]:
     return partial(GPT, **_SIZES | slots[role])
 
 
-def require_trainable(net: Decoder) -> None:
-    """Refuse a model that cannot run, or in which a user's part lets a position see the future."""
+def require_trainable(net: Decoder) -> list[str]:
+    """Refuse a model that cannot run, or in which a user's part sees the future. Returns warnings of lesser faults."""
     own = sorted({type(m).__name__ for m in net.modules() if isinstance(m, Part) and not is_built_in(type(m))})
     if not own:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             net(torch.zeros(1, 1, dtype=torch.int64))
-        return
-    for result in run_checks(net, "shape and dtype", "causality"):
+        return []
+    lesser, warnings = {"loss": "its scores", "cache": "generated text"}, []
+    for result in run_checks(net, "shape and dtype", "causality", *lesser):
         if result.verdict == "FAILED":
-            raise ZooError(f"The model with {', '.join(own)} fails the check of {result.check}: {result.detail}")
+            message = f"The model with {', '.join(own)} fails the check of {result.check}: {result.detail}"
+            if result.check not in lesser:
+                raise ZooError(message)
+            warnings.append(f"{message}. So {lesser[result.check]} will be wrong; see `zoo check`.")
+    return warnings
 
 
 def run_checks(net: Decoder, *only: str) -> Iterator[Result]:
-    probe = _shaken(net)
-    size = (3, min(net.context_length, _SIZES["context_length"]))
+    try:
+        probe = _shaken(net)
+    except RuntimeError as error:
+        raise ZooError(f"The model cannot be checked, since copy.deepcopy fails on it: {error!s:.200}") from None
+    size = (3, min(net.context_length, _LENGTH))
     tokens = torch.randint(min(getattr(net, "vocab_size", 64), 256), size, generator=torch.Generator().manual_seed(0))
     for name, (test, keyword) in CHECKS.items():
         if only and name not in only:
@@ -152,12 +167,14 @@ def _shapes(net: Decoder, tokens: Tensor) -> None:
 
 
 def _causality(net: Decoder, tokens: Tensor) -> None:
-    length = tokens.size(1)
+    length, long = tokens.size(1), tokens.flatten().repeat(_LONG)[None, : min(net.context_length, _LONG)]
+    # A short input first, where one token weighs more in any average over time.
+    inputs = [(tokens[:, :8], [*range(7, 0, -1)]), (tokens, [length // 3, length * 2 // 3, length - 1])]
+    beyond = [(long, [128, 256, 512, long.size(1) * 5 // 6])] if long.size(1) > length else []  # where chunks often end
     for training in (False, True):
-        # A short input first, where one token weighs more in any average over time.
-        for batch, places in ((tokens[:, :8], range(7, 0, -1)), (tokens, (length // 3, length * 2 // 3, length - 1))):
+        for batch, places in inputs if training else inputs + beyond:
             before = _logits(net.train(training), batch)
-            for place in (place for place in places if 0 < place < length):
+            for place in (place for place in places if 0 < place < batch.size(1)):
                 changed = batch.clone()
                 changed[:, place] = _other(batch[:, place])
                 if found := _first_change(_logits(net, changed)[:, :place], before[:, :place], _EXACT):
@@ -176,6 +193,22 @@ def _rows(net: Decoder, tokens: Tensor) -> None:
                 raise Breach(f"row {found[0]} changed when row {row} did" + " (in training)" * training)
 
 
+def _beyond_rounding(test: Check) -> Check:
+    """A steep part can blow fp32's rounding up to the size of a fault. A true fault is still there in fp64."""
+
+    def twice(net: Decoder, tokens: Tensor) -> None:
+        try:
+            test(net, tokens)
+        except Breach as breach:
+            try:
+                test(copy.deepcopy(net).double(), tokens)
+            except Exception:
+                raise breach from None
+
+    return twice
+
+
+@_beyond_rounding
 def _padding(net: Decoder, tokens: Tensor) -> None:
     pad = min(3, tokens.size(1) - 1)
     text, filler = tokens[:, pad:], tokens[:, :pad]
@@ -188,12 +221,21 @@ def _padding(net: Decoder, tokens: Tensor) -> None:
         raise Breach("a row of padding alone gave non-finite logits")
 
 
+@_beyond_rounding
 def _cache(net: Decoder, tokens: Tensor) -> None:
     cache, length = KVCache(tokens.size(1)), tokens.size(1)
     cuts = sorted({cut for cut in (5, 6, 10, 12, length - 2, length - 1) if 0 < cut < length})
     got = torch.cat([_logits(net, chunk, cache=cache) for chunk in tokens.tensor_split(cuts, 1)], 1)
     if found := _first_change(got, _logits(net, tokens), _ROUNDING):
         raise Breach(f"position {found[1]} changed when the tokens before it came from the cache")
+
+
+def _loss(net: Decoder, tokens: Tensor) -> None:
+    targets = tokens.roll(-1, 1)
+    targets[:, -1] = IGNORE
+    got, wanted = _logits(net, tokens, targets=targets), nn.functional.cross_entropy(_logits(net, tokens).mT, targets)
+    if got.dim() or not torch.isclose(got, wanted, rtol=1e-3):
+        raise Breach(f"in evaluation the loss is {got.mean():.4f}, but the logits' mean cross-entropy is {wanted:.4f}")
 
 
 def _gradients(net: Decoder, tokens: Tensor) -> None:
@@ -223,12 +265,13 @@ def _rebuild(net: Decoder, tokens: Tensor) -> None:
 
 
 # Each check, and the keyword that a model's `forward` must take for it.
-CHECKS: dict[str, tuple[Callable[[Decoder, Tensor], None], str | None]] = {
+CHECKS: dict[str, tuple[Check, str | None]] = {
     "shape and dtype": (_shapes, None),
     "causality": (_causality, None),
     "batch rows": (_rows, None),
     "padding": (_padding, "attention_mask"),
     "cache": (_cache, "cache"),
+    "loss": (_loss, None),
     "gradients": (_gradients, None),
     "bf16": (_bf16, None),
     "rebuild": (_rebuild, None),

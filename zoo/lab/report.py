@@ -48,7 +48,7 @@ def _scores(variant: Variant) -> list[float]:
 
 def _result(variant: Variant, baseline: Variant) -> dict[str, Any]:
     seeds, scores, base = len(variant.folders), _scores(variant), _scores(baseline)
-    changed = differences(baseline.settings, variant.settings)
+    changed = [key for key in differences(baseline.settings, variant.settings) if not key.endswith("(its code)")]
     result: dict[str, Any] = {
         "variant": variant.name,
         "settings": "; ".join(f"{key}: {baseline.settings.get(key)} -> {variant.settings.get(key)}" for key in changed),
@@ -60,6 +60,7 @@ def _result(variant: Variant, baseline: Variant) -> dict[str, Any]:
     if len(scores) < seeds:  # the seeds that survived would flatter it
         return result | {"verdict": "diverged"}
     ends = [variant.curve(seed)[-1] for seed in range(seeds)]
+    result["tokens"] = round(min(end["tokens"] for end in ends))
     result["tokens_per_second"] = round(sum(end["tokens"] for end in ends) / sum(end["seconds"] for end in ends))
     result |= {
         "val_bpb_mean": float(np.mean(scores)),
@@ -91,9 +92,11 @@ def _notes(variants: list[Variant]) -> list[str]:
     notes = [f"val_bpb is the mean ± standard deviation over {seeds} seeds, in bits per byte; lower is better."]
     if seeds == 1:
         notes = ["val_bpb is in bits per byte. One seed cannot tell a gain from noise, so there is no verdict."]
-    trained = {variant.curve(0)[-1]["tokens"] for variant in variants if not variant.diverged(0)}
-    if len({variant.tokens for variant in variants} | trained) > 1:
+    trained = [(v, v.curve(seed)[-1]["tokens"]) for v in variants for seed in range(seeds) if not v.diverged(seed)]
+    if len({tokens for _, tokens in trained}) > 1:
         notes.append("The variants did not train on equal tokens.")
+    if any(tokens < variant.tokens for variant, tokens in trained):
+        notes.append("Some runs stopped before max_steps. The table gives each variant's fewest tokens.")
     if len({variant.settings["data.tokenizer"] for variant in variants}) > 1:
         notes.append("The tokenizers differ, so equal tokens are not equal text.")
     return notes

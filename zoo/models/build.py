@@ -32,7 +32,9 @@ def build_with_weights(description: Description, weights: dict[str, Tensor]) -> 
         net.load_state_dict(weights)
     except RuntimeError as error:
         first = str(error).splitlines()[1].strip()
-        raise ZooError(f"The stored weights do not fit the model. Has a part's code changed?\n{first:.300}") from None
+        raise ZooError(
+            f"The stored weights do not fit the model. Has its config, or a part's code, changed?\n{first:.300}"
+        ) from None
     return net
 
 

@@ -83,7 +83,7 @@ class GPT(Decoder):
             self.head.weight = self.embedding.weight
         for module in self.modules():
             if isinstance(module, nn.Dropout):
-                module.p = module.p or dropout  # a part's own rate stands
+                module.p = module.p or dropout  # a part's own rate above zero stands
         initialise(self, init, self.blocks, self.head, tie_head)
 
     def embed(self, tokens: Tensor, context: Context) -> Tensor:

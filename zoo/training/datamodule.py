@@ -54,6 +54,8 @@ class TextData(LightningDataModule):
         super().__init__()
         require_positive(seq_len=seq_len, global_batch_size=global_batch_size, micro_batch_size=micro_batch_size)
         require_share(val_share=val_share)
+        if val_path is not None and val_share != Corpus.val_share:
+            raise ZooError("data.val_path takes the place of data.val_share, so set only one of the two.")
         if vocab_size is not None:
             require_within(ByteTokenizer.vocab_size, 2**24, vocab_size=vocab_size)
             if tokenizer != "bpe":
@@ -107,6 +109,8 @@ class TextData(LightningDataModule):
             raise ZooError(f"The model's vocab_size is {size}, but data.tokenizer has {self.tokenizer.vocab_size} ids.")
         if self.mask_documents and not accepts(net, "documents"):
             raise ZooError(f"data.mask_documents needs {type(net).__name__}.forward to take `documents`.")
+        if training and not len(self.store.train.tokens) and (self.corpus.val_path or self.corpus.val_share == 1):
+            raise ZooError("Validation takes all of the text. Lower data.val_share, or name another data.val_path.")
         if training and self.n_windows < 1:
             raise ZooError(
                 f"{self.corpus} is too short: it has {len(self.store.train.tokens)} training tokens, and one sequence "

@@ -18,7 +18,7 @@ from zoo.training.keeper import Keeper
 from zoo.training.module import LanguageModel
 from zoo.training.plot import plot_loss
 from zoo.training.recorder import Recorder
-from zoo.training.trainer import as_list, in_steps, make_trainer, quiet
+from zoo.training.trainer import as_list, in_steps, make_trainer, quiet, short_errors
 
 
 def fit(model: LanguageModel, data: TextData, **options: Any) -> Path:
@@ -58,7 +58,7 @@ class Job:
         self.model, self.data, data.seed = model, data, seed
         data.fit_to(model.net)
         options = in_steps(trainer, data)
-        self.recipe = experiment.recipe(model, data, options)
+        self.recipe = experiment.recipe(model, data, trainer | options)
         self.scratch = tempfile.TemporaryDirectory() if trainer.get("fast_dev_run") else None
         folder = self.scratch.name if self.scratch else options.get("default_root_dir")
         self.run = run = _plan(folder, name, experiment.identity(model, data, options), options["max_steps"], ckpt_path)
@@ -68,6 +68,8 @@ class Job:
             options["num_sanity_val_steps"] = 0
         with quiet():
             self.trainer = make_trainer(options)
+        if self.trainer.precision == "16-true":
+            raise ZooError("trainer.precision 16-true cannot hold the optimizer's state. Use 16-mixed or bf16-mixed.")
         _count_steps(self.trainer, data, options["val_check_interval"])
         self.trainer.strategy.checkpoint_io.last_is_whole = run.start == run.last  # type: ignore[attr-defined]
 
@@ -90,7 +92,7 @@ class Job:
             if not run.finished:
                 stack.callback(self.display.close)
                 stack.callback(self.keeper.release_signals)
-                with quiet():
+                with quiet(), short_errors():
                     self.trainer.fit(self.model, self.data, ckpt_path=run.start)
             if leads and run.folder.exists() and not (run.folder / "loss.png").exists():
                 plot_loss(run.rows, run.folder / "loss.png")
@@ -102,6 +104,8 @@ def _plan(folder: str | None, name: str, identity: experiment.Settings, steps: i
         folder = str(given.parent.parent)
     run = Run(Path(folder).expanduser(), identity, steps) if folder else Run.in_default_folder(name, identity, steps)
     run.plan(given)
+    if run.finished and not run.folder.exists():
+        raise ZooError(f"{given} is already at step {run.step}. To branch off from it, raise --trainer.max_steps.")
     if ckpt == "last" and not run.start:
         raise ZooError(f"--ckpt_path is last, but {run.folder} has no checkpoint. Leave it out to start the run.")
     return run

@@ -126,7 +126,10 @@ class Run:
 def _record(folder: Path) -> dict[str, Any]:
     if not (path := folder / "run.json").is_file():
         return {}
-    record = read_json(path)
+    try:
+        record = read_json(path)
+    except ZooError as error:
+        raise ZooError(f"{error}\nDelete that file, and the run goes on from its checkpoints.") from None
     if record.get("format") != FORMAT:
         raise ZooError(f"{path} is from a newer zoo or another program. Upgrade zoo, or {_ELSEWHERE}.")
     return record

@@ -99,7 +99,7 @@ class Keeper(Callback):
 
     def _save(self, trainer: Trainer, model: Any, is_best: bool) -> None:
         self.recorder.check_finite(trainer)
-        if not whole(torch.nn.utils.get_total_norm(list(model.parameters()), math.inf)).isfinite():
+        if not whole(torch.nn.utils.get_total_norm(list(model.parameters()))).isfinite():
             raise Diverged("weights", trainer.global_step)
         if is_best:  # first, since a run that resumes from last.ckpt would not come back to it
             trainer.save_checkpoint(self.run.last.with_name("best.ckpt"), weights_only=False)

@@ -11,6 +11,7 @@ from zoo.components.head import Head
 from zoo.components.roles import Block, Decoder
 from zoo.data.sampler import IGNORE, Batch
 from zoo.data.store import fingerprint
+from zoo.data.tokenizers import first_token
 from zoo.errors import require_choice, require_positive, require_share, require_within
 from zoo.io import checkpoint
 from zoo.optim.groups import parameter_groups
@@ -115,7 +116,7 @@ class LanguageModel(LightningModule):
     def setup(self, stage: str) -> None:
         store = self.trainer.datamodule.store  # type: ignore[attr-defined]
         self.tokenizer, self.score.tokens_per_byte = store.tokenizer, len(store.val.tokens) / max(store.val.n_bytes, 1)
-        self.net.used_vocab_size, self.net.start_token = self.tokenizer.vocab_size, self.tokenizer.end_of_text
+        self.net.used_vocab_size, self.net.start_token = self.tokenizer.vocab_size, first_token(self.tokenizer)
         for module in self.net.modules():
             if self.hparams["compile"] and isinstance(module, Block | Head):
                 module.compile()  # in place, so the weights keep their names and the blocks share one graph

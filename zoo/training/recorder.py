@@ -66,8 +66,8 @@ class Recorder(Callback):
                 model.log_dict({name: row[name] for name in _FOR_LOGGERS if name in row})
 
     def on_validation_start(self, trainer: Trainer, model: Any) -> None:
-        if not trainer.sanity_checking:
-            self._row(trainer)
+        if not trainer.sanity_checking:  # a callback may monitor train_loss, and this may be no logging step
+            trainer.callback_metrics["train_loss"] = torch.tensor(self._row(trainer)["train_loss"])
 
     def on_validation_end(self, trainer: Trainer, model: Any) -> None:
         if trainer.sanity_checking and trainer.num_sanity_val_steps != math.inf:

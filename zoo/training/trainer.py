@@ -5,10 +5,20 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+import torch
 from lightning import Trainer
-from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch.callbacks import (
+    Checkpoint,
+    DeviceStatsMonitor,
+    GradientAccumulationScheduler,
+    LearningRateMonitor,
+    ModelCheckpoint,
+    ProgressBar,
+    StochasticWeightAveraging,
+)
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.plugins.precision import Precision
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -68,6 +78,8 @@ def make_trainer(given: dict[str, Any]) -> Trainer:
     options |= {"logger": options.get("logger", False), "check_val_every_n_epoch": None}
     callbacks, plugins = (as_list(options.pop(name, None)) for name in ("callbacks", "plugins"))
     plugins.append(CheckpointFiles())
+    for callback in callbacks:
+        _admit(callback, options)
     if SLURMEnvironment.detect():  # Lightning's own requeueing would save in the middle of a step
         plugins.append(SLURMEnvironment(auto_requeue=False))
     if isinstance(strategy := options.get("strategy", "auto"), str):
@@ -85,13 +97,38 @@ def make_trainer(given: dict[str, Any]) -> Trainer:
         raise ZooError(f"The trainer's options cannot be used: {error}") from None
 
 
+def _admit(callback: Any, options: dict[str, Any]) -> None:
+    if isinstance(callback, GradientAccumulationScheduler | StochasticWeightAveraging):
+        raise ZooError(f"{type(callback).__name__} goes by epochs, and cannot be used: Lightning sees a run as one.")
+    if isinstance(callback, LearningRateMonitor | DeviceStatsMonitor) and not options["logger"]:
+        raise ZooError(f"{type(callback).__name__} needs a logger. Add --trainer.logger true.")
+    if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:  # keep it off the run's own last.ckpt
+        callback.dirpath = str(Path(options.get("default_root_dir", "."), "checkpoints", "callback").absolute())
+
+
 def as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
 @contextmanager
+def short_errors() -> Iterator[None]:
+    """Turn what Lightning refuses only once it runs, such as a misspelt `monitor`, into a message."""
+    try:
+        yield
+    except (MisconfigurationException, RuntimeError) as error:
+        if isinstance(error, MisconfigurationException) or str(error).startswith("Early stopping conditioned"):
+            raise ZooError(f"The trainer's options cannot be used: {error}") from error
+        if isinstance(error, torch.OutOfMemoryError):
+            raise ZooError(
+                "The device ran out of memory. Lower --data.micro_batch_size; the result stays the same."
+            ) from error
+        raise
+
+
+@contextmanager
 def quiet() -> Iterator[None]:
     """Keep the tips and warnings of the stack, which a user cannot act on, out of the output."""
+    logging.getLogger("lightning.pytorch.profilers").setLevel(logging.INFO)  # a report is no tip
     loggers = {logger: logger.level for logger in map(logging.getLogger, ("lightning.pytorch", "lightning.fabric"))}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"(lightning|torch|torchmetrics|jsonargparse|zoo)\b")
