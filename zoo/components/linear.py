@@ -6,7 +6,6 @@ keeps no copy of any weight.
 """
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -85,22 +84,21 @@ def _suits_kernels(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 def _matvec(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The product for a single row, on all threads and with no weight repacked."""
-    n_out, n_in = weight.shape
-    row = x.contiguous().view(1, n_in)
-    if x.dtype is torch.float32 and n_out % _SLICES == 0:
-        y = torch.bmm(weight.view(_SLICES, -1, n_in), row.t().expand(_SLICES, n_in, 1))
-    else:  # the gradient of an embedding bag's sample weights: each row of the table times one vector, summed in fp32
-        every_row, bag = _one_bag(n_out)
-        y = torch.ops.aten._embedding_bag_per_sample_weights_backward.default(row, weight, every_row, bag, bag, 0)
-    y = y.view(*x.shape[:-1], n_out)
+    if x.dtype is torch.bfloat16:  # PyTorch's own dot products, which it takes only when oneDNN is off
+        try:
+            torch._C._set_mkldnn_enabled(False)
+            y = torch.mv(weight, x.reshape(-1).contiguous())
+        finally:
+            torch._C._set_mkldnn_enabled(True)
+    else:
+        (n_out, n_in), row = weight.shape, x.contiguous().view(1, -1)
+        even = n_out - n_out % _SLICES
+        slices = (weight if even == n_out else weight[:even]).view(_SLICES, even // _SLICES, n_in)
+        y = torch.bmm(slices, row.t().expand(_SLICES, n_in, 1))
+        if even < n_out:
+            y = torch.cat([y.flatten(), weight[even:] @ row[0]])
+    y = y.view(*x.shape[:-1], -1)
     return y if bias is None else y.add_(bias)
-
-
-@lru_cache(maxsize=64)
-def _one_bag(rows: int) -> tuple[Tensor, Tensor]:
-    """The indices that put every row of a table into bag 0."""
-    every_row = torch.arange(rows, device="cpu")
-    return every_row, torch.zeros_like(every_row)
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
