@@ -11,7 +11,7 @@ from benchmarks.timing import median_seconds
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 PROMPT = "The history of the steam engine begins"
 NEW_TOKENS = 64
-ROUNDS = 3
+ROUNDS = 7
 
 
 def compare(dtype: torch.dtype) -> list[float]:

@@ -7,10 +7,10 @@ model:
     context_length: 256
     d_ff: 256
     positions: RotaryPositions
-    norm: {class_path: RMSNorm, gain: false}
+    norm: &norm {class_path: RMSNorm, gain: false}
     block:
       class_path: ConvDecoderBlock
-      norm: {class_path: RMSNorm, gain: false}
+      norm: *norm
       attn: GroupedQueryAttention
       mlp: SwiGLU
     tie_head: false

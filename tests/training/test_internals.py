@@ -3,7 +3,7 @@
 import csv
 from pathlib import Path
 
-from lightning import Callback
+from lightning import Callback, LightningModule
 from lightning.pytorch.loggers import CSVLogger
 
 import zoo
@@ -35,3 +35,7 @@ def test_skipping_moves_the_step_the_validations_and_the_loggers_step(corpus):
     with Path(logger.log_dir, "metrics.csv").open() as file:
         assert [row["step"] for row in csv.DictReader(file) if row["train_loss"]] == ["4"]  # Lightning counts from 0
     assert [internals.is_logging_step(trainer, step) for step in (4, 5)] == [False, True]
+
+
+def test_the_attribute_that_we_speed_up_is_still_the_one_that_lightning_sets():
+    assert "_current_fx_name" in vars(LightningModule()).keys() & vars(internals.QuickModule()).keys()

@@ -1,6 +1,18 @@
 """Every use of Lightning's loop internals, which may change between its releases. tests/training holds each."""
 
-from lightning import Trainer
+from typing import Any
+
+from lightning import LightningModule, Trainer
+
+
+class QuickModule(LightningModule):
+    """Lightning notes the current hook's name dozens of times a step, which `nn.Module.__setattr__` makes slow."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_current_fx_name":
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
 
 
 def is_logging_step(trainer: Trainer, step: int) -> bool:

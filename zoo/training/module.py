@@ -4,7 +4,6 @@ import math
 from typing import Any, Literal
 
 import torch
-from lightning import LightningModule
 from torch import Tensor
 
 from zoo.components.head import Head
@@ -22,7 +21,7 @@ from zoo.training import internals
 from zoo.training.score import Score
 
 
-class LanguageModel(LightningModule):
+class LanguageModel(internals.QuickModule):
     """Trains a decoder to predict the next token of a `TextData`.
 
     Args:
@@ -65,13 +64,17 @@ class LanguageModel(LightningModule):
         self.save_hyperparameters(ignore="net")
         self.net = net.train()
         self.origin = None if net.start_token is None else _fingerprint(net)  # only trained weights know a tokenizer
+        self.schedule = warmup_steps, decay_share, final_lr_share
         self.score = Score()
         self.losses: list[Tensor] = []  # of the micro-batches of the step under way
-        self.train_loss = self.grad_norm = torch.zeros(())  # of the latest step, on this rank's device
+        self.latest: dict[str, Tensor] = {}  # the latest step's train_loss and grad_norm, on this rank's device
 
     def forward(self, batch: Batch) -> Tensor:
         documents = {} if batch.documents is None else {"documents": batch.documents}
         return self.net(batch.tokens, targets=batch.targets, **documents)
+
+    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
+        return batch if device.type == "cpu" else super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         loss = self(batch)
@@ -93,25 +96,27 @@ class LanguageModel(LightningModule):
         return MuonAdamW(groups, options.betas, options.momentum)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        options: Any = self.hparams
-        shape = options.warmup_steps, options.decay_share, options.final_lr_share
-        factor = rate_factor(self.global_step, self.trainer.max_steps, *shape)
+        trainer = self.trainer
+        step = trainer.global_step
+        factor = rate_factor(step, trainer.max_steps, *self.schedule)
         for group in optimizer.param_groups:
             group["lr"] = group["peak_lr"] * factor
-        self.train_loss, self.losses = torch.stack(self.losses).mean(), []
-        if internals.is_logging_step(self.trainer, self.global_step + 1):
-            self.log("train_loss", self.train_loss, prog_bar=True, sync_dist=True)
+        self.latest["train_loss"] = self.losses[0] if len(self.losses) == 1 else torch.stack(self.losses).mean()
+        self.losses.clear()
+        if internals.is_logging_step(trainer, step + 1):
+            self.log("train_loss", self.latest["train_loss"], prog_bar=True, sync_dist=True)
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         """Clip as Lightning does, but keep the norm: it also shows whether every gradient is finite."""
         params = [param for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
-        self.grad_norm = whole(torch.nn.utils.get_total_norm([param.grad for param in params], foreach=None))
+        norms = torch._foreach_norm([param.grad for param in params])  # get_total_norm costs a tiny model 1% more
+        norm = self.latest["grad_norm"] = whole(torch.linalg.vector_norm(torch.stack(norms)))
         if gradient_clip_val and gradient_clip_algorithm == "value":
             torch.nn.utils.clip_grad_value_(params, gradient_clip_val)
         elif gradient_clip_val:
-            torch.nn.utils.clip_grads_with_norm_(params, gradient_clip_val, self.grad_norm)
+            torch.nn.utils.clip_grads_with_norm_(params, gradient_clip_val, norm)
 
     def setup(self, stage: str) -> None:
         store = self.trainer.datamodule.store  # type: ignore[attr-defined]

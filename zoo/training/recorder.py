@@ -58,7 +58,7 @@ class Recorder(Callback):
             trainer.should_stop = False
             return
         self.step = trainer.global_step
-        self.unread += [model.train_loss, model.grad_norm]
+        self.unread += [model.latest["train_loss"], model.latest["grad_norm"]]
         trainer.should_stop = self.stop_asked or self.step == trainer.max_steps  # Lightning validates at a stop
         if trainer.should_stop or is_logging_step(trainer, self.step):
             row = self._row(trainer)
