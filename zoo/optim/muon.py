@@ -32,7 +32,6 @@ class MuonAdamW(torch.optim.Optimizer):
     def _muon(self, params: list[Any], group: dict[str, Any]) -> None:
         grads, means = [param.grad for param in params], self._buffers(params, "momentum")
         torch._foreach_lerp_(means, grads, 1 - group["momentum"])
-        directions = torch._foreach_lerp(grads, means, group["momentum"])  # Nesterov's look ahead
         if group["weight_decay"]:
             torch._foreach_mul_(params, 1 - group["lr"] * group["weight_decay"])
 
@@ -40,7 +39,8 @@ class MuonAdamW(torch.optim.Optimizer):
         for index, param in enumerate(params):
             batches[index if is_sharded(param) else param.shape].append(index)
         for batch in batches.values():
-            updates = orthogonalise(torch.stack([whole(directions[index]) for index in batch]))
+            ahead = [grads[index].lerp(means[index], group["momentum"]) for index in batch]  # Nesterov's momentum
+            updates = orthogonalise(torch.stack([whole(direction) for direction in ahead]))
             rate = group["lr"] * max(1, updates.size(1) / updates.size(2)) ** 0.5
             for index, update in zip(batch, updates, strict=True):
                 params[index].sub_(shard_like(update, params[index]), alpha=rate)
