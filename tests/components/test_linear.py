@@ -29,7 +29,7 @@ assert_same = partial(assert_close, rtol=1e-5, atol=1e-4)
 def kernels(monkeypatch):
     """Sends every size down the fast paths, and lists the kernels that ran."""
     torch.manual_seed(0)
-    for name, value in (("FAST_CPU", True), ("_MIN_WEIGHTS", 1), ("_MIN_PRODUCTS", 1)):
+    for name, value in (("FAST_CPU", True), ("_AVX512", True), ("_MIN_WEIGHTS", 1), ("_MIN_PRODUCTS", 1)):
         monkeypatch.setattr(module, name, value)
     ran = []
 
@@ -165,7 +165,7 @@ def test_operands_that_do_not_fit_are_refused(kernels, rows):
     assert not kernels
 
 
-@pytest.mark.parametrize(("name", "value"), [("FAST_CPU", False), ("_MIN_PRODUCTS", 2**24)])
+@pytest.mark.parametrize(("name", "value"), [("FAST_CPU", False), ("_AVX512", False), ("_MIN_PRODUCTS", 2**24)])
 def test_other_processors_and_small_sizes_take_the_plain_path(kernels, monkeypatch, name, value):
     monkeypatch.setattr(module, name, value)
     linear(*operands(9))

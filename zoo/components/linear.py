@@ -1,8 +1,8 @@
 """The matrix product behind every projection, on faster CPU kernels where PyTorch's own choice is slow.
 
-On AMD processors MKL trails oneDNN, and multiplies a matrix by a vector far below the speed of memory. `linear` takes
-other kernels that ship in PyTorch. It chooses by processor, dtype and size alone, so a run repeats bit for bit, and it
-keeps no copy of any weight.
+On AMD processors MKL multiplies a matrix by a vector far below the speed of memory and, on those with AVX-512, trails
+oneDNN. `linear` takes other kernels that ship in PyTorch. It chooses by processor, dtype and size alone, so a run
+repeats bit for bit, and it keeps no copy of any weight.
 """
 
 from collections.abc import Callable
@@ -15,9 +15,8 @@ from torch.autograd import forward_ad
 
 from zoo.hardware import cpu_name
 
-FAST_CPU = (
-    "AMD" in cpu_name() and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
-)
+FAST_CPU = "AMD" in cpu_name() and torch.backends.mkldnn.is_available()
+_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"  # without it, MKL's product of matrices is the faster
 
 # Below these sizes a faster kernel does not repay the cost of calling it.
 _MIN_WEIGHTS = 2**16  # for a single row
@@ -33,7 +32,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         rows, weights = x.numel() // x.size(-1), weight.numel()
         if rows == 1 and weights >= _MIN_WEIGHTS and not torch.is_grad_enabled():
             return _matvec(x, weight, bias)
-        if x.dtype is torch.float32 and max(rows, _MIN_ROWS) * weights >= _MIN_PRODUCTS:
+        if _AVX512 and x.dtype is torch.float32 and max(rows, _MIN_ROWS) * weights >= _MIN_PRODUCTS:
             return _OneDNNLinear.apply(x, weight, bias)
     return F.linear(x, weight, bias)
 
