@@ -1,6 +1,9 @@
-# The lowest loss on a megabyte of text in under three minutes on two CPU cores.
+# The lowest loss on a megabyte of text in a few minutes on two CPU cores.
 model:
   net:
+    class_path: NGramGPT
+    longest_ngram: 2
+    ngram_rows: 1024
     d_model: 128
     n_heads: 2
     n_layers: 3
@@ -18,12 +21,12 @@ model:
   lr: 0.006
   muon_lr: 0.02
   embedding_lr: 0.05
-  weight_decay: 0.15  # the run reads such a text four times
+  weight_decay: 0.15  # the run reads such a text three times
   momentum: 0.9
   warmup_steps: 0
   decay_share: 0.8
 data:
   global_batch_size: 8
 trainer:
-  max_steps: 2000
-  val_check_interval: 500
+  max_steps: 1500
+  val_check_interval: 375

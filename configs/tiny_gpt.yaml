@@ -4,7 +4,8 @@ model:
   net:  # `zoo list` shows every part and option
     d_model: 128
     n_heads: 4
-    n_layers: 3
+    n_layers: 2
+    d_ff: 256
     context_length: 64  # in bytes; a short run learns faster on a short context
   optimizer: muon  # Muon on the blocks' matrices, AdamW on the rest
   muon_lr: 0.03

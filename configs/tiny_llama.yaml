@@ -3,9 +3,9 @@ model:
   net:
     d_model: 128
     n_heads: 4
-    n_layers: 3
+    n_layers: 2
     context_length: 64
-    d_ff: 352  # SwiGLU has three matrices, so this is about the size of a 4x MLP
+    d_ff: 176  # SwiGLU has three matrices, so this is about the size of tiny_gpt's MLP
     positions: RotaryPositions
     norm: RMSNorm
     block:
