@@ -1,7 +1,12 @@
 import os
 import sys
+import tomllib
 import zipfile
+from importlib.metadata import requires
 from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from tests.helpers import ROOT, finish, start
 from zoo.cli.yaml_files import presets
@@ -18,3 +23,14 @@ def test_a_wheel_trains_from_its_own_presets(corpus):
     flags = ["--config=tiny_gpt.yaml", "--data.path=corpus.txt", "--trainer.max_steps=1"]
     output = finish(start(sys.executable, "-c", command, "fit", *flags, env=os.environ | {"PYTHONPATH": "site"}))
     assert "Finished at step 1" in output
+
+
+def test_users_get_no_version_that_transformers_hides_from_the_tests():
+    def is_open_ended(lines):
+        needed = [one for one in map(Requirement, lines) if one.marker is None]
+        return {canonicalize_name(one.name): "9999" in one.specifier for one in needed}
+
+    ours = is_open_ended(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    theirs = is_open_ended(requires("transformers"))
+    assert "tokenizers" in ours.keys() & theirs.keys()
+    assert [name for name in ours if ours[name] and not theirs.get(name, True)] == []
