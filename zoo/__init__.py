@@ -9,7 +9,9 @@ from zoo.components.conv_block import ConvDecoderBlock
 from zoo.components.feedforward import MLP, SwiGLU
 from zoo.components.norms import LayerNorm, RMSNorm
 from zoo.components.positions import LearnedPositions, Llama3RotaryPositions, NoPositions, RotaryPositions
+from zoo.components.recurrence import look_back, recur
 from zoo.components.roles import Attention, Block, Decoder, FeedForward, Norm, Positions
+from zoo.components.terms import collect
 from zoo.inference.generation import generate
 from zoo.io.loading import load
 from zoo.lab.checks import check
@@ -44,7 +46,10 @@ __all__ = [
     "TransformerDecoderBlock",
     "attend",
     "check",
+    "collect",
     "generate",
     "load",
+    "look_back",
+    "recur",
     "register",
 ]

@@ -5,11 +5,12 @@ checkpoints both hold descriptions, and turning one back into a part looks up na
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from types import MappingProxyType
 from typing import Any, ClassVar, TypeVar, cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from zoo.errors import ZooError, suggest
 
@@ -17,9 +18,23 @@ Description = dict[str, Any]
 
 
 class Part(nn.Module):
-    """The base of the roles. `sizes` names what a role's constructor takes by position, ahead of its options."""
+    """The base of the roles, and what a part may declare of itself.
 
-    sizes: ClassVar[tuple[str, ...]] = ()
+    A declaration names the part's own modules or parameters, such as `"out"`, `"gate.bias"` or `"experts.*.down"`.
+    """
+
+    sizes: ClassVar[tuple[str, ...]] = ()  # what a role's constructor takes by position, ahead of its options
+    output_projections: tuple[str, ...] | None = None  # which write to the residual stream; by default the last Linear
+    keeps_init: tuple[str, ...] = ()  # which the model's `init` leaves as the part made them
+    parameter_kinds: Mapping[str, str] = MappingProxyType({})  # a name -> "stacked", "router" or "no_decay"
+
+    def flops(self, seq_len: int) -> float | None:
+        """The FLOPs of the forward pass per token, inner parts included. None leaves it to a count of the weights."""
+        return None
+
+    def update_buffers(self, total: Tensor) -> None:
+        """Called after each optimizer step, with the sum of what the part gave to `context.accumulate`."""
+        raise ZooError(f"{type(self).__name__} calls context.accumulate, so it must implement update_buffers(total).")
 
 
 P = TypeVar("P", bound=Part)
@@ -55,7 +70,7 @@ def role_of(cls: type[Part]) -> type[Part]:
     return next(base for base in cls.__mro__ if Part in base.__bases__)
 
 
-def is_built_in(cls: type[Part]) -> bool:
+def is_built_in(cls: type) -> bool:
     return cls.__module__.startswith("zoo.")
 
 

@@ -16,8 +16,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import zoo
-from zoo.components import linear as module
-from zoo.components.linear import Linear, linear
+from zoo.kernels import linear as module
+from zoo.kernels.linear import Linear, linear
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 

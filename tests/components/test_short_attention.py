@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import zoo
-from zoo.components import linear, short_attention
+from zoo.kernels import linear, short_attention
 
 
 @pytest.fixture(autouse=True)

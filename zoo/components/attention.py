@@ -5,11 +5,11 @@ from torch import Tensor, nn
 
 from zoo.components.attend import attend
 from zoo.components.context import Context
-from zoo.components.linear import Linear, linear
 from zoo.components.norms import RMSNorm
-from zoo.components.roles import Attention
+from zoo.components.roles import Attention, Positions, PositionsSlot
 from zoo.errors import ZooError, require_positive
-from zoo.registry import register
+from zoo.kernels.linear import Linear, linear
+from zoo.registry import fill, register
 
 
 @register
@@ -46,6 +46,7 @@ class GroupedQueryAttention(Attention):
         qk_norm: Whether each query and key is scaled to unit root mean square.
         window: How many tokens a query sees, itself included; all by default.
         bias: Whether the projections have biases.
+        positions: This layer's own positions, in place of the model's.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class GroupedQueryAttention(Attention):
         qk_norm: bool = False,
         window: int | None = None,
         bias: bool = False,
+        positions: PositionsSlot | None = None,
     ) -> None:
         super().__init__()
         require_positive(n_kv_heads=n_kv_heads, head_dim=head_dim, window=window)
@@ -67,6 +69,7 @@ class GroupedQueryAttention(Attention):
         self.heads = [n_heads, n_kv_heads, n_kv_heads]
         self.head_dim = head_dim or _head_dim(d_model, n_heads)
         self.window = window
+        self.positions = layer_positions(positions, d_model)
         self.qkv_proj = Linear(d_model, sum(self.heads) * self.head_dim, bias=bias)
         self.qk_norm = RMSNorm(self.head_dim, gain=False) if qk_norm else None
         self.out_proj = Linear(n_heads * self.head_dim, d_model, bias=bias)
@@ -76,7 +79,18 @@ class GroupedQueryAttention(Attention):
         q, k, v = (part.transpose(1, 2) for part in heads.split(self.heads, dim=2))  # (B, heads, T, head_dim)
         if self.qk_norm is not None:
             q, k = self.qk_norm(q).to(v.dtype), self.qk_norm(k).to(v.dtype)
-        return self.out_proj(attend(q, k, v, context, window=self.window).transpose(1, 2).flatten(2))
+        mixed = attend(q, k, v, context, window=self.window, positions=self.positions)
+        return self.out_proj(mixed.transpose(1, 2).flatten(2))
+
+
+def layer_positions(slot: PositionsSlot | None, d_model: int) -> Positions | None:
+    """Positions for one layer. They act on queries, keys or scores, and so need no context length."""
+    if slot is None:
+        return None
+    positions = fill(Positions, slot, d_model, 0)
+    if type(positions).embed is not Positions.embed:
+        raise ZooError(f"{type(positions).__name__} acts on the embeddings, so set it as the model's positions.")
+    return positions
 
 
 def _head_dim(d_model: int, n_heads: int) -> int:

@@ -41,12 +41,14 @@ class TransformerDecoderBlock(Block):
 
     def forward(self, x: Tensor, context: Context | None = None, *, attention_mask: Tensor | None = None) -> Tensor:
         context = self._context(x, context, attention_mask)
-        x = x + self.dropout(self.attn(self.ln1(x), context))
-        return x + self.dropout(self.mlp(self.ln2(x)))
+        normed = context.call(self.ln1, x)
+        x = x + self.dropout(self.attn(normed, context))
+        normed = context.call(self.ln2, x)
+        return x + self.dropout(context.call(self.mlp, normed))
 
     def _context(self, x: Tensor, context: Context | None, attention_mask: Tensor | None) -> Context:
         if x.dim() != 3 or x.size(-1) != self.d_model:
             raise ZooError(f"The input must have the shape (B, T, {self.d_model}), but has {tuple(x.shape)}.")
         if context is not None and (attention_mask is not None or not isinstance(context, Context)):
             raise ZooError("Pass either a zoo.Context, which holds its own mask, or attention_mask= by keyword.")
-        return Context.of(x, attention_mask) if context is None else context
+        return Context.of(x, attention_mask, training=self.training) if context is None else context

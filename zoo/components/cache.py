@@ -1,4 +1,6 @@
-"""The keys and values of the tokens seen so far."""
+"""The keys, values and recurrent states of the tokens seen so far."""
+
+from collections.abc import Callable
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,8 +11,8 @@ from zoo.errors import ZooError
 class KVCache:
     """Lets a model continue a sequence without reading it again. The caller owns it; a model keeps no state.
 
-    Each call of `extend` within one model call has buffers of its own, found by the order of the calls. A model may
-    therefore apply a block twice, or attend twice in a block, with no bookkeeping.
+    Each call of `extend` or `state` within one model call has buffers of its own, found by the order of the calls. A
+    model may therefore apply a block twice, or attend twice in a block, with no bookkeeping.
 
     Example:
         cache = KVCache(capacity=64)
@@ -24,7 +26,13 @@ class KVCache:
         self._batch = 0
         self._real: Tensor | None = None
         self._buffers: list[tuple[Tensor, Tensor]] = []
-        self._calls = 0
+        self._states: list[Tensor] = []
+        self._calls = self._state_calls = 0
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the keys, values and states take."""
+        return sum(k.nbytes + v.nbytes for k, v in self._buffers) + sum(state.nbytes for state in self._states)
 
     def advance(self, batch: int, length: int, real: Tensor | None) -> tuple[int, Tensor | None]:
         """Begin a model call on `length` more tokens. Returns their first slot, and which of all slots are real."""
@@ -39,7 +47,8 @@ class KVCache:
                 self._real[:, start:] = real
         elif real is not None:
             self._real = F.pad(real, (start, 0), value=True)
-        self.length, self._batch, self._calls = start + length, batch, 0
+        self.length, self._batch = start + length, batch
+        self._calls = self._state_calls = 0
         return start, self._real
 
     def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,9 +57,18 @@ class KVCache:
             self._buffers.append((self._allocate(k), self._allocate(v)))
         keys, values = self._buffers[self._calls]
         self._calls += 1
+        if (keys.dtype, values.dtype) != (k.dtype, v.dtype):
+            raise ZooError(f"The cache was filled in {values.dtype}, not {v.dtype}. Use one precision for all calls.")
         new = slice(self.length - k.size(2), self.length)
         keys[:, :, new], values[:, :, new] = k, v
         return keys[:, :, : self.length], values[:, :, : self.length]
+
+    def state(self, initial: Callable[[], Tensor]) -> Tensor:
+        """The state that the previous model call left here, or at first a copy of `initial()`."""
+        if self._state_calls == len(self._states):
+            self._states.append(initial().clone())
+        self._state_calls += 1
+        return self._states[self._state_calls - 1]
 
     def _allocate(self, like: Tensor) -> Tensor:
         batch, heads, _, head_dim = like.shape

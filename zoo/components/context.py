@@ -1,19 +1,26 @@
-"""What an attention may know beyond its input."""
+"""What a part may know beyond its input, and what it may hand out beside its output."""
 
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 
 from zoo.components.cache import KVCache
-from zoo.components.roles import Positions
+from zoo.components.terms import Outbox
 from zoo.errors import ZooError
+from zoo.registry import Part
+
+if TYPE_CHECKING:
+    from zoo.components.roles import Positions
 
 
 @dataclass
 class Context:
-    """One model call's positions, masks and cache. A part hands it to `zoo.attend`, which reads it."""
+    """One model call's positions, masks and cache, which `zoo.attend` and `zoo.recur` read for a part."""
 
     positions: Tensor  # (B, T) or (1, T); padding takes up no position, and each document starts at 0
     real: Tensor | None = None  # (B, cached + T), false on padding
@@ -21,6 +28,10 @@ class Context:
     cache: KVCache | None = None
     encoding: Positions | None = None
     memo: dict[Any, Any] = field(default_factory=dict)  # values that are the same for every layer of this call
+    layer: int = 0  # counts from 0, and on through the loops of a looped model
+    n_layers: int = 1
+    training: bool = True
+    outbox: Outbox = field(default_factory=Outbox.for_model_call)
 
     @classmethod
     def of(
@@ -30,6 +41,8 @@ class Context:
         documents: Tensor | None = None,
         cache: KVCache | None = None,
         encoding: Positions | None = None,
+        *,
+        training: bool = True,
     ) -> Self:
         """The context for one call on `x`, (B, T, ...). This advances the cache by T."""
         batch, length = x.shape[:2]
@@ -50,4 +63,43 @@ class Context:
         if documents is not None:
             documents = documents.contiguous()
             positions = positions - torch.searchsorted(documents, documents)
-        return cls(positions, real, documents, cache, encoding)
+        return cls(positions, real, documents, cache, encoding, training=training)
+
+    @property
+    def attention_mask(self) -> Tensor | None:
+        """(B, T) for this call's tokens alone, false on padding. None if there is no padding."""
+        return None if self.real is None else self.real[:, -self.positions.size(1) :]
+
+    def call(self, part: Callable[..., Tensor], x: Tensor) -> Tensor:
+        """Apply a norm or a feed-forward network, with this context if its `forward` asks for one."""
+        return part(x, context=self) if getattr(part, "asks_for_context", False) else part(x)
+
+    def state(self, initial: Callable[[], Tensor]) -> Tensor:
+        """A mixer's state, (B, ...), which a cache carries from call to call. `zoo.recur` updates it in place."""
+        return initial() if self.cache is None else self.cache.state(initial)
+
+    def add_loss(self, name: str, value: Tensor) -> None:
+        """Add the mean of `value` to the training loss. It is summed over the layers."""
+        if self.training and self.outbox.had_gradients and not torch.is_grad_enabled():
+            raise ZooError(
+                f"The loss {name!r} would get no gradient. Add it outside torch.no_grad, "
+                "and pass use_reentrant=False to any checkpoint around it."
+            )
+        self.outbox.put(("loss", name, value.float().mean()), self.training)
+
+    def log(self, name: str, value: Tensor | float) -> None:
+        """Log the mean of `value`. It is averaged over the layers, micro-batches and ranks."""
+        value = torch.as_tensor(value, device=self.positions.device)
+        self.outbox.put(("log", name, value.detach().float().mean()), self.training)
+
+    def accumulate(self, part: Part, value: Tensor) -> None:
+        """Add to the sum, over a step's micro-batches and ranks, that `part.update_buffers` gets after the step."""
+        self.outbox.put(("total", part, value.detach()), self.training)
+
+    def share(self, name: str, value: Tensor) -> None:
+        """Let the rest of this call read `value` as `context.shared[name]`."""
+        self.outbox.shared[name] = value
+
+    @property
+    def shared(self) -> Mapping[str, Tensor]:
+        return self.outbox.shared

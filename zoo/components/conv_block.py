@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from zoo.components.block import TransformerDecoderBlock
 from zoo.components.context import Context
-from zoo.components.history import look_back
+from zoo.components.recurrence import look_back
 from zoo.errors import require_within
 from zoo.registry import register
 
@@ -29,8 +29,10 @@ class ConvDecoderBlock(TransformerDecoderBlock):
 
     def forward(self, x: Tensor, context: Context | None = None, *, attention_mask: Tensor | None = None) -> Tensor:
         context = self._context(x, context, attention_mask)
-        x = x + self.dropout(self.attn(self.conv1(self.ln1(x), context), context))
-        return x + self.dropout(self.mlp(self.conv2(self.ln2(x), context)))
+        mixed = self.conv1(context.call(self.ln1, x), context)
+        x = x + self.dropout(self.attn(mixed, context))
+        mixed = self.conv2(context.call(self.ln2, x), context)
+        return x + self.dropout(context.call(self.mlp, mixed))
 
 
 class ShortConv(nn.Module):

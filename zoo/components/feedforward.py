@@ -7,9 +7,9 @@ from typing import Literal
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from zoo.components.linear import Linear
 from zoo.components.roles import FeedForward
 from zoo.errors import require_choice
+from zoo.kernels.linear import Linear
 from zoo.registry import register
 
 

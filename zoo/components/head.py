@@ -1,14 +1,13 @@
 """The output layer, and its loss without the memory that all logits would take."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from zoo.components.linear import Linear, linear
-
-IGNORE = -100  # a target that is left out of the loss
+from zoo.kernels.linear import Linear
+from zoo.kernels.loss import IGNORE, ChunkedLoss, summed_cross_entropy
 
 _CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**28}  # a GPU needs large chunks to stay busy
 
@@ -19,45 +18,34 @@ class Head(Linear):
     def __init__(self, d_model: int, vocab_size: int) -> None:
         super().__init__(d_model, vocab_size, bias=False)
 
+    def logits(self, x: Tensor) -> Tensor:
+        return super().forward(x)
+
     def forward(self, input: Tensor, targets: Tensor | None = None) -> Tensor:
         if targets is None:
-            return super().forward(input)
-        x, targets = input.flatten(0, 1), targets.flatten()
-        rows = max(1, _CHUNK_LOGITS.get(x.device.type, 2**26) // self.out_features)
-        if torch.compiler.is_compiling() or len(x) <= rows:
-            total = _summed_loss(linear(x, self.weight), targets)
-        elif torch.is_grad_enabled():
-            total = _ChunkedLoss.apply(x, self.weight, targets, rows)
+            return self.logits(input)
+        rows, is_linear = self._chunk_rows(input), type(self).logits is Head.logits
+        if is_linear and torch.is_grad_enabled() and targets.numel() > rows:
+            total = ChunkedLoss.apply(input.flatten(0, 1), self.weight, targets.flatten(), rows)
         else:
-            chunks = zip(x.split(rows), targets.split(rows), strict=True)
-            total = torch.stack([_summed_loss(linear(part, self.weight), wanted) for part, wanted in chunks]).sum()
+            total = self.summed(input, targets)
         return total / (targets != IGNORE).sum().clamp(min=1)
 
+    def summed(
+        self, x: Tensor, targets: Tensor, loss: Callable[[Tensor, Tensor], Tensor] = summed_cross_entropy
+    ) -> Tensor:
+        """The sum of `loss(logits, targets)` over chunks of the rows. A chunk's logits are (N, vocab_size), in fp32."""
 
-def _summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(logits.float(), targets, ignore_index=IGNORE, reduction="sum")
+        def of_chunk(chunk: Tensor, wanted: Tensor) -> Tensor:
+            return loss(self.logits(chunk).float(), wanted)
 
+        rows, x, targets = self._chunk_rows(x), x.flatten(0, 1), targets.flatten()
+        if len(x) <= rows:
+            return of_chunk(x, targets)
+        chunks = zip(x.split(rows), targets.split(rows), strict=True)
+        return torch.stack([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks]).sum(0)
 
-class _ChunkedLoss(torch.autograd.Function):
-    """Takes each chunk's gradients at once, so that its logits are neither kept nor computed twice."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, rows: int) -> Tensor:
-        total, x_grad, weight_grad = x.new_zeros((), dtype=torch.float32), torch.empty_like(x), torch.zeros_like(weight)
-        for chunk, wanted, chunk_grad in zip(x.split(rows), targets.split(rows), x_grad.split(rows), strict=True):
-            scores = linear(chunk, weight).float()
-            torch.log_softmax(scores, 1, out=scores)  # all in place: many large temporaries would fragment the heap
-            total += F.nll_loss(scores, wanted, ignore_index=IGNORE, reduction="sum")
-            counts = (wanted != IGNORE).float()[:, None]
-            grad = scores.exp_().mul_(counts).scatter_add_(1, wanted.clamp(min=0)[:, None], -counts).to(x.dtype)
-            chunk_grad.copy_(grad @ weight)
-            weight_grad += grad.T @ chunk
-            del scores, grad
-        ctx.save_for_backward(x_grad, weight_grad)
-        return total
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        x_grad, weight_grad = ctx.saved_tensors
-        return x_grad * scale, weight_grad * scale, None, None
+    def _chunk_rows(self, x: Tensor) -> int:
+        if torch.compiler.is_compiling():
+            return x.size(0) * x.size(1)
+        return max(1, _CHUNK_LOGITS.get(x.device.type, 2**26) // self.out_features)

@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from zoo.components.linear import eager_on_cpu
 from zoo.components.roles import Norm
 from zoo.errors import require_positive
+from zoo.kernels.norm import rms_norm
 from zoo.registry import register
 
 
@@ -45,14 +45,5 @@ class RMSNorm(LayerNorm):
         super().__init__(d_model, gain=gain, bias=bias, eps=eps)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = _rms_norm(x, self.weight, self.eps)
+        x = rms_norm(x, self.weight, self.eps)
         return x if self.bias is None else x + self.bias
-
-
-def _rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    """`F.rms_norm`. On a CPU that is a chain of small operators, which a single row, as in decoding, can do without."""
-    inferring = not torch.is_grad_enabled() and eager_on_cpu(x, weight)
-    if inferring and weight is not None and x.numel() == x.size(-1) == weight.numel():
-        mean_square = torch.linalg.vector_norm(x, dtype=torch.float32).item() ** 2 / x.numel()
-        return torch.addcmul(x.new_zeros(1), x, weight, value=(mean_square + eps) ** -0.5)
-    return F.rms_norm(x, x.shape[-1:], weight, eps)

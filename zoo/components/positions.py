@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from zoo.components.context import Context
 from zoo.components.roles import Positions
-from zoo.errors import ZooError, require_positive
+from zoo.errors import ZooError, require_positive, require_share
 from zoo.registry import register
 
 
@@ -37,14 +37,23 @@ class RotaryPositions(Positions):
 
     Args:
         theta: The base of the wavelengths.
+        share: The first share of each head's channels, which is rotated as if it were the whole head.
     """
 
-    def __init__(self, d_model: int, context_length: int, *, theta: float = 10_000.0) -> None:
+    def __init__(self, d_model: int, context_length: int, *, theta: float = 10_000.0, share: float = 1.0) -> None:
         super().__init__()
-        require_positive(theta=theta)
-        self.theta = theta
+        require_positive(theta=theta, share=share)
+        require_share(share=share)
+        self.theta, self.share = theta, share
 
     def rotate(self, q: Tensor, k: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        if self.share == 1:
+            return self._rotate(q, k, context)
+        size = int(q.size(-1) * self.share)
+        turned_q, turned_k = self._rotate(q[..., :size], k[..., :size], context)
+        return torch.cat([turned_q, q[..., size:]], -1), torch.cat([turned_k, k[..., size:]], -1)
+
+    def _rotate(self, q: Tensor, k: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         memo = {} if torch.compiler.is_compiling() else context.memo  # a traced block must not write to its input
         key = self, q.size(-1), q.dtype
         if key not in memo:
@@ -54,8 +63,9 @@ class RotaryPositions(Positions):
         return torch.addcmul(q * cos, q.roll(half, -1), sin), torch.addcmul(k * cos, k.roll(half, -1), sin)
 
     def _tables(self, positions: Tensor, head_dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        if head_dim % 2:
-            raise ZooError(f"Rotary positions need an even head size, not {head_dim}. Change d_model or n_heads.")
+        if head_dim % 2 or not head_dim:
+            advice = "Change d_model or n_heads" if self.share == 1 else "That is the rotated share; change share"
+            raise ZooError(f"Rotary positions need an even head size, not {head_dim}. {advice}.")
         # The angles are fp32 whatever the model's dtype: bf16 cannot tell position 8,000 from 8,010.
         exponents = torch.arange(0, head_dim, 2, device=positions.device, dtype=torch.float32) / head_dim
         angles = positions[:, None, :, None] * self._stretch(1 / self.theta**exponents)  # (B, 1, T, head_dim / 2)

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import inspect
+import threading
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, ClassVar, Self
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
+from zoo.components.context import Context
 from zoo.errors import ZooError
-from zoo.registry import Description, Part, describe, options
+from zoo.registry import Description, Part, describe, is_built_in, options
 
-if TYPE_CHECKING:
-    from zoo.components.context import Context
+# (score, head, q_position, k_position) -> score, elementwise over tensors that broadcast
+ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+_thread = threading.local()  # `context` is that of the block that is running
 
 
 class Block(Part):
@@ -21,21 +26,56 @@ class Block(Part):
 
     sizes = ("d_model", "n_heads", "d_ff")
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Keep the context at hand, for a norm or feed-forward network that asks for it and is called without it."""
+        if torch.compiler.is_compiling() and not _may_omit_context(self):  # the side effect could break the graph
+            return super().__call__(*args, **kwargs)
+        outer = getattr(_thread, "context", None)
+        _thread.context = args[1] if len(args) > 1 else kwargs.get("context")
+        try:
+            return super().__call__(*args, **kwargs)
+        finally:
+            _thread.context = outer
+
+
+def _may_omit_context(block: Block) -> bool:
+    """Whether a user's module holds a part that asks for the context. Our own modules always pass it on."""
+    holders = [module for module in block.modules() if not is_built_in(type(module))]
+    return any(getattr(part, "asks_for_context", False) for holder in holders for part in holder.children())
+
 
 class Attention(Part):
-    """Mixes positions. `forward(x, context)` maps (B, T, d_model) to the same shape, through `zoo.attend`."""
+    """Mixes positions. `forward(x, context)` keeps the shape (B, T, d_model), through `zoo.attend` or `zoo.recur`."""
 
     sizes = ("d_model", "n_heads")
 
 
-class FeedForward(Part):
-    """Transforms each position on its own. `forward(x)` maps (B, T, d_model) to the same shape."""
+class _MayAskForContext(nn.Module):
+    """A part that any block may call as `part(x)` or `part(x, context)`, whichever of the two its `forward` takes."""
+
+    asks_for_context: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.asks_for_context = "context" in inspect.signature(cls.forward).parameters
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.asks_for_context and len(args) == 1 and "context" not in kwargs:
+            context = getattr(_thread, "context", None)
+            kwargs["context"] = context if isinstance(context, Context) else Context.of(args[0], training=self.training)
+        elif not self.asks_for_context and len(args) == 2 and isinstance(args[1], Context):
+            args = args[:1]
+        return super().__call__(*args, **kwargs)
+
+
+class FeedForward(_MayAskForContext, Part):
+    """Transforms each position on its own. `forward(x)`, or `forward(x, context)`, keeps the shape (B, T, d_model)."""
 
     sizes = ("d_model", "d_ff")
 
 
-class Norm(Part):
-    """Normalises each position on its own. `forward(x)` maps (B, T, d_model) to the same shape."""
+class Norm(_MayAskForContext, Part):
+    """Normalises each position on its own. `forward(x)`, or `forward(x, context)`, keeps the shape (B, T, d_model)."""
 
     sizes = ("d_model",)
 
@@ -49,8 +89,9 @@ class Positions(Part):
         super().__init__()
 
     def __init_subclass__(cls) -> None:
-        if "forward" in vars(cls) and cls.embed is Positions.embed and cls.rotate is Positions.rotate:
-            raise ZooError(f"Nothing would call {cls.__name__}.forward. Positions implement embed, rotate or both.")
+        hooks = ("embed", "rotate", "score_mod")
+        if "forward" in vars(cls) and all(getattr(cls, hook) is getattr(Positions, hook) for hook in hooks):
+            raise ZooError(f"Nothing would call {cls.__name__}.forward. Positions implement {' or '.join(hooks)}.")
 
     def embed(self, x: Tensor, context: Context) -> Tensor:
         """Act on the token embeddings, (B, T, d_model)."""
@@ -59,6 +100,10 @@ class Positions(Part):
     def rotate(self, q: Tensor, k: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         """Act on one layer's queries and keys, (B, heads, T, head_dim)."""
         return q, k
+
+    def score_mod(self, n_heads: int) -> ScoreMod | None:
+        """What acts on the scores of a layer with so many heads, as in `zoo.attend`."""
+        return None
 
 
 class Decoder(Part):

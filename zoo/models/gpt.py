@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from itertools import cycle, islice
 
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from zoo.components.block import TransformerDecoderBlock
 from zoo.components.cache import KVCache
@@ -15,6 +14,7 @@ from zoo.components.positions import LearnedPositions
 from zoo.components.roles import Block, BlockSlot, Decoder, Norm, NormSlot, Positions, PositionsSlot
 from zoo.errors import ZooError, require_positive, require_within
 from zoo.models.init import Init, initialise
+from zoo.models.layers import Layer, bind_layers
 from zoo.registry import describe, fill, register
 
 
@@ -94,6 +94,12 @@ class GPT(Decoder):
         """The blocks in the order in which they are applied."""
         return self.blocks
 
+    def stack(self, x: Tensor, layers: list[Layer], context: Context) -> Tensor:
+        """From the embeddings to the last norm's input. Override this to wire the layers in another way."""
+        for layer in layers:
+            x = layer(x)
+        return x
+
     def forward(
         self,
         tokens: Tensor,
@@ -103,6 +109,7 @@ class GPT(Decoder):
         documents: Tensor | None = None,
         cache: KVCache | None = None,
         last_only: bool = False,
+        hidden: bool = False,
     ) -> Tensor:
         """Logits, (B, T, vocab_size), or with `targets` the mean loss.
 
@@ -113,14 +120,16 @@ class GPT(Decoder):
             documents: (B, T) ascending numbers. A token sees only its own document.
             cache: Holds the tokens that came before these, and takes these in.
             last_only: Whether to give the last position's logits alone, (B, 1, vocab_size).
+            hidden: Whether to stop before the head, and give what it would read, (B, T, d_model).
         """
         self._validate(tokens, targets, cache)
-        context = Context.of(tokens, attention_mask, documents, cache, self.positions)
+        context = Context.of(tokens, attention_mask, documents, cache, self.positions, training=self.training)
         x = self.dropout(self.embed(tokens, context))  # (B, T, d_model)
         recompute = self.activation_checkpointing and self.training and cache is None
-        for block in self.layers():
-            x = checkpoint(block, x, context, use_reentrant=False) if recompute else block(x, context)
-        return self.head(self.norm(x[:, -1:] if last_only else x), targets)
+        x = self.stack(x, bind_layers(self.layers(), context, recompute), context)
+        x = context.call(self.norm, x)
+        x = x[:, -1:] if last_only else x
+        return x if hidden else self.head(x, targets)
 
     def _validate(self, tokens: Tensor, targets: Tensor | None, cache: KVCache | None) -> None:
         if tokens.dim() != 2:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from zoo.components.context import Context
-from zoo.components.history import look_back
+from zoo.components.recurrence import look_back
 from zoo.errors import require_positive, require_within
 from zoo.models.gpt import GPT
 from zoo.registry import register

@@ -7,8 +7,8 @@ short sequences the scores are small enough to keep. As in `linear`, a fixed rul
 import torch
 from torch import Tensor
 
-from zoo.components import linear
 from zoo.hardware import native_bf16
+from zoo.kernels import linear
 
 _MAX_LENGTH = 512
 _QUERIES = 128  # at a time, each group with only the keys up to its own end

@@ -1,0 +1,105 @@
+"""The one core for parts that carry a state along the sequence: it knows documents, padding and the cache."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from zoo.components.context import Context
+
+Run = Callable[..., tuple[Tensor, Tensor]]
+
+
+def recur(run: Run, state: Tensor, inputs: Sequence[Tensor], context: Context) -> Tensor:
+    """Apply a recurrence so that it starts afresh in each document, steps over padding, and goes on from the cache.
+
+    Example:
+        def run(state, x):  # a running sum
+            y = state[:, None] + x.cumsum(1)
+            return y, y[:, -1]
+
+        y = zoo.recur(run, context.state(lambda: x.new_zeros(len(x), x.size(2))), [x], context)
+
+    Args:
+        run: Maps a state and the inputs to the outputs, (B, T, ...), and the last state. It must be causal, take any B
+            and T, and change none of its arguments. Each of its rows is one unbroken text.
+        state: From `context.state`, (B, ...).
+        inputs: Tensors of the shape (B, T, ...).
+        context: What the block was given.
+    """
+    real = context.attention_mask
+    if context.documents is not None:
+        return _by_document(run, state, inputs, context.positions)
+    if real is None and context.cache is None:
+        return run(state, *inputs)[0]
+    if real is None:
+        y, last = run(state.clone(), *inputs)
+        state.copy_(last)
+        return y
+
+    order = _real_first(real)
+    inputs = [_take(tensor, order) for tensor in inputs]
+    y = run(state, *inputs)[0] if context.cache is None else _by_length(run, state, inputs, real.sum(1))
+    return _take(y, order.argsort(1))
+
+
+def look_back(x: Tensor, context: Context, count: int) -> list[Tensor]:
+    """`x`, (B, T, C), as it was 1, 2, ..., `count` real tokens earlier: from the cache too; zero before the text."""
+    state = context.state(lambda: x.new_zeros(len(x), count, x.size(2)))
+    real, length, distances = context.attention_mask, x.size(1), range(1, count + 1)
+    if real is None:
+        seen = torch.cat([state, x], 1)
+        earlier, last = [seen[:, count - back : -back] for back in distances], seen[:, length:]
+    else:
+        seen = torch.cat([state, _take(x, _real_first(real))], 1)
+        n_before = real.cumsum(1) - real.long()
+        earlier = [_take(seen, n_before + count - back) for back in distances]
+        last = _take(seen, real.sum(1, keepdim=True) + torch.arange(count, device=x.device))
+    if context.cache is not None:
+        state.copy_(last)
+    if context.documents is None:
+        return earlier
+    return [part * (context.positions >= back)[..., None] for back, part in zip(distances, earlier, strict=True)]
+
+
+def _real_first(real: Tensor) -> Tensor:
+    """The order that moves each row's padding to its end, where a causal part cannot see it."""
+    return real.byte().argsort(dim=1, descending=True, stable=True)
+
+
+def _take(tensor: Tensor, slots: Tensor) -> Tensor:
+    """From each row of (B, T, ...), the items at that row's `slots`."""
+    return tensor[torch.arange(len(tensor), device=tensor.device)[:, None], slots]
+
+
+@torch.compiler.disable  # the shapes depend on the data
+def _by_document(run: Run, state: Tensor, inputs: Sequence[Tensor], positions: Tensor) -> Tensor:
+    """Run the documents as rows of their own. Those within a factor of two in length go together."""
+    batch, length = positions.shape
+    starts = (positions.flatten() == 0).nonzero()[:, 0]
+    lengths = starts.diff(append=starts.new_tensor([batch * length]))
+    size_classes = lengths.float().log2().ceil()
+    outputs, places = [], []
+    for size_class in size_classes.unique():
+        first, size = starts[size_classes == size_class, None], lengths[size_classes == size_class, None]
+        steps = torch.arange(int(size.max()), device=positions.device)
+        slots = first + torch.minimum(steps, size - 1)  # a short document repeats its last token, to no effect
+        y, _ = run(state[first[:, 0] // length], *(tensor.flatten(0, 1)[slots] for tensor in inputs))
+        outputs.append(y[steps < size])
+        places.append(slots[steps < size])
+    return torch.cat(outputs)[torch.cat(places).argsort()].unflatten(0, (batch, length))
+
+
+@torch.compiler.disable
+def _by_length(run: Run, state: Tensor, inputs: list[Tensor], lengths: Tensor) -> Tensor:
+    """Run each row for its real tokens alone, which come first, and keep the state that it has then."""
+    outputs, places = [], []
+    for length in lengths.unique().tolist():
+        rows = (lengths == length).nonzero()[:, 0]
+        y, last = run(state[rows], *(tensor[rows, : max(length, 1)] for tensor in inputs))
+        if length:
+            state[rows] = last.to(state.dtype)
+        outputs.append(F.pad(y.movedim(1, -1), (0, inputs[0].size(1) - y.size(1))).movedim(-1, 1))
+        places.append(rows)
+    return torch.cat(outputs)[torch.cat(places).argsort()]

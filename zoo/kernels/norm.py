@@ -1,0 +1,16 @@
+"""RMS normalisation of a single row, as in decoding."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from zoo.kernels.linear import eager_on_cpu
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    """`F.rms_norm`. On a CPU that is a chain of small operators, which a single row can do without."""
+    inferring = not torch.is_grad_enabled() and eager_on_cpu(x, weight)
+    if inferring and weight is not None and x.numel() == x.size(-1) == weight.numel():
+        mean_square = torch.linalg.vector_norm(x, dtype=torch.float32).item() ** 2 / x.numel()
+        return torch.addcmul(x.new_zeros(1), x, weight, value=(mean_square + eps) ** -0.5)
+    return F.rms_norm(x, x.shape[-1:], weight, eps)
