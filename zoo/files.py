@@ -1,5 +1,6 @@
-"""Writing files and folders so that a kill or a full disk never leaves half of one."""
+"""Writing files and folders so that a kill or a full disk never leaves half of one, and locking them."""
 
+import errno
 import json
 import os
 import shutil
@@ -8,7 +9,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import BaseFileLock, FileLock, SoftFileLease
+
 from zoo.errors import ZooError
+
+LEASE_SECONDS = 30.0
+
+# How systems say that they cannot lock or sync at all, as opposed to having tried and failed. 524 is Linux's ENOTSUPP.
+_UNSUPPORTED = {errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOLCK, errno.EINVAL, 524}
 
 
 @contextmanager
@@ -27,6 +35,24 @@ def atomic(target: Path) -> Iterator[Path]:
         raise ZooError(f"Could not write {target}: {error.strerror or error}.") from error
     finally:
         _remove(partial)
+
+
+@contextmanager
+def locked(path: Path, wait: bool = True) -> Iterator[None]:
+    """Hold a lock that ends with this process, however that ends. If told not to wait, raise TimeoutError instead."""
+    lock: BaseFileLock = FileLock(path, fallback_to_soft=False)
+    try:
+        lock.acquire(timeout=-1 if wait else 0)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        # Without flock, the holder keeps renewing a lease. Only watching one for its whole length shows that it ended.
+        lock = SoftFileLease(f"{path}.lease", lease_duration=LEASE_SECONDS)
+        lock.acquire(timeout=-1 if wait else 1.5 * LEASE_SECONDS)
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def write_text(path: Path, text: str) -> None:
@@ -56,8 +82,13 @@ def _remove(path: Path) -> None:
 
 
 def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    """Flush to disk, where the system can. Windows syncs no folder, and only files that are open for writing."""
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in {*_UNSUPPORTED, errno.EACCES, errno.EPERM, errno.EBADF, errno.EISDIR}:
+            raise

@@ -1,0 +1,65 @@
+import errno
+import fcntl
+import os
+import re
+import socket
+import stat
+from pathlib import Path
+
+import pytest
+
+from zoo import files
+
+
+def failing(number):
+    def fail(*_):
+        raise OSError(number, os.strerror(number))
+
+    return fail
+
+
+def test_files_are_synced_where_folders_and_read_only_descriptors_cannot_be(monkeypatch):
+    synced = []
+
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            failing(errno.EINVAL)()
+        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+            failing(errno.EBADF)()
+        synced.append(os.fstat(descriptor).st_ino)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    files.write_text(Path("a"), "one")
+    with files.atomic(Path("folder")) as partial:
+        partial.mkdir()
+        (partial / "b").write_text("two")
+    assert synced == [Path("a").stat().st_ino, Path("folder/b").stat().st_ino]
+
+
+def test_a_sync_that_fails_keeps_the_old_file(monkeypatch):
+    Path("a").write_text("old")
+    monkeypatch.setattr(os, "fsync", failing(errno.EIO))
+    with pytest.raises(ValueError, match="Could not write a"):
+        files.write_text(Path("a"), "new")
+    assert Path("a").read_text() == "old"
+
+
+@pytest.mark.parametrize("flock", [fcntl.flock, failing(errno.ENOSYS), failing(errno.ENOLCK)])
+def test_a_lock_keeps_others_out_while_it_is_held(flock, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr(files, "LEASE_SECONDS", 1.0)
+    with files.locked(Path(".lock")), pytest.raises(TimeoutError), files.locked(Path(".lock"), wait=False):
+        pass
+    with files.locked(Path(".lock"), wait=False):
+        assert Path(".lock").exists()  # it marks a run folder
+
+
+def test_without_flock_the_lock_of_a_job_killed_on_another_node_ends(monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", failing(errno.ENOSYS))
+    monkeypatch.setattr(files, "LEASE_SECONDS", 1.0)
+    with files.locked(Path(".lock")):
+        left_behind = Path(".lock.lease").read_text()
+    assert socket.gethostname() in left_behind
+    Path(".lock.lease").write_text(re.sub(re.escape(socket.gethostname()), "another-node", left_behind, count=1))
+    with files.locked(Path(".lock"), wait=False):
+        assert "another-node" not in Path(".lock.lease").read_text()
