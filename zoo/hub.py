@@ -22,16 +22,30 @@ def fetch(source: str, name: str) -> Path | None:
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise ZooError(f"{source} is neither a path here nor a model on the hub. Check the spelling.") from None
     except errors.LocalEntryNotFoundError:
-        if name != "config.json" and _is_cached(source):
+        if _is_known_absent(source, name):
             return None
-        raise ZooError(f"{source} is no path here, and the hub cannot be reached. Check the network.") from None
+        raise ZooError(
+            f"{source} is no path here, its {name} is not cached, and the hub cannot be reached. "
+            "Check the network, or name a folder that holds the model."
+        ) from None
     except errors.EntryNotFoundError:
         return None
     except errors.HfHubHTTPError as error:
         raise ZooError(f"The hub refused {source} with status {error.response.status_code}.") from None
+    except Exception as error:  # the hub's versions use different HTTP libraries, each with errors of its own
+        raise ZooError(f"Could not download {name} of {source}: {error}") from None
 
 
-def _is_cached(source: str) -> bool:
-    from huggingface_hub import try_to_load_from_cache
+def _is_known_absent(source: str, name: str) -> bool:
+    """Whether the cache shows that the model has no such file. That it was never downloaded shows nothing."""
+    from huggingface_hub import _CACHED_NO_EXIST, constants, try_to_load_from_cache
 
-    return isinstance(try_to_load_from_cache(source, "config.json"), str)
+    def is_cached(name: str) -> bool:
+        return isinstance(try_to_load_from_cache(source, name), str)
+
+    if try_to_load_from_cache(source, name) is _CACHED_NO_EXIST:  # the hub said so earlier
+        return True
+    if is_cached(f"{name}.index.json"):  # the weights are in shards
+        return True
+    # HF_HUB_OFFLINE says that the cache is whole. Even then, the file that names end-of-text must be there.
+    return constants.HF_HUB_OFFLINE and is_cached("config.json") and name != "tokenizer_config.json"

@@ -1,0 +1,94 @@
+"""The hub's client against a small hub on loopback."""
+
+import hashlib
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+
+from zoo.data.tokenizers import ByteTokenizer, LibraryTokenizer
+from zoo.hub import fetch
+
+MODEL = "some/model"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        body = self.server.files.get(self.path.rpartition("/")[2])
+        self.send_response(self.server.status or (404 if body is None else 200))
+        if not self.server.status:
+            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_header(*(("ETag", hashlib.sha1(body).hexdigest()) if body else ("X-Error-Code", "EntryNotFound")))
+        body = body if body and not self.server.status else b""
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        if not self.server.hangs_up:
+            self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    tokenizer = ByteTokenizer().as_library()
+    tokenizer.add_special_tokens(["<|im_end|>"])
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.status, server.hangs_up = None, False
+    server.files = {
+        "config.json": b"{}",
+        "tokenizer.json": tokenizer.to_str().encode(),
+        "tokenizer_config.json": b'{"eos_token": "<|im_end|>"}',
+        "model.safetensors.index.json": b"{ }",
+    }
+    address = f"http://127.0.0.1:{server.server_port}"
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(time, "sleep", lambda _: None)  # between the client's retries
+    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.mark.parametrize("status", [503, 500, 429, 403])
+def test_a_hub_that_fails_does_not_make_a_file_absent(hub, status):
+    assert fetch(MODEL, "config.json") and fetch(MODEL, "tokenizer.json")
+    hub.status = status
+    with pytest.raises(ValueError, match=r"tokenizer_config\.json is not cached"):
+        LibraryTokenizer.open(MODEL)
+    hub.status = None
+    assert LibraryTokenizer.open(MODEL).end_of_text == 257
+    hub.status = status
+    assert LibraryTokenizer.open(MODEL).end_of_text == 257
+
+
+def test_what_the_cache_knows_to_be_absent_needs_no_hub(hub):
+    assert fetch(MODEL, "generation_config.json") is None and fetch(MODEL, "model.safetensors.index.json")
+    hub.status = 503
+    assert fetch(MODEL, "generation_config.json") is None and fetch(MODEL, "model.safetensors") is None
+
+
+def test_offline_the_cache_counts_as_whole_but_end_of_text_is_not_guessed(hub, monkeypatch):
+    assert Path(fetch(MODEL, "config.json")).read_text() == "{}" and fetch(MODEL, "tokenizer.json")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert fetch(MODEL, "generation_config.json") is None
+    with pytest.raises(ValueError, match=r"tokenizer_config\.json is not cached"):
+        LibraryTokenizer.open(MODEL)
+
+
+def test_a_download_that_breaks_off(hub):
+    hub.hangs_up = True
+    with pytest.raises(ValueError, match=r"Could not download config\.json"):
+        fetch(MODEL, "config.json")
