@@ -7,7 +7,7 @@ import torch
 from zoo.cli.arguments import SOURCE, Parser
 from zoo.errors import ZooError, require_choice
 from zoo.hardware import best_device
-from zoo.inference.text import stream
+from zoo.inference.text import printable, stream
 from zoo.io.loading import load
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -41,9 +41,9 @@ def main(argv: list[str]) -> None:
     sampling = {name: getattr(args, name) for name in ("top_k", "top_p", "seed", "stop")}
     pieces = stream(net, tokenizer, args.prompt, args.max_new_tokens, args.temperature, **sampling)
     first = next(pieces, "")  # so that a refusal leaves stdout empty
-    print(args.prompt + first, end="", flush=True)
+    print(printable(args.prompt + first), end="", flush=True)
     for piece in pieces:
-        print(piece, end="", flush=True)
+        print(printable(piece), end="", flush=True)
     if sys.stdout.isatty():
         print()
 

@@ -1,12 +1,19 @@
 """Continuing a prompt as a stream of text."""
 
+import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
+from os.path import commonprefix
 
 from zoo.components.roles import Decoder
 from zoo.data.tokenizers import Tokenizer
 from zoo.errors import ZooError
 from zoo.inference.generation import new_tokens
 from zoo.inference.sampling import Sampler
+
+_INVALID = "\N{REPLACEMENT CHARACTER}"
+_CHARACTER = 4  # the most tokens that one character takes
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 
 
 def stream(
@@ -33,16 +40,32 @@ def stream(
     return _until(stops, _pieces(tokenizer, ids, (token for _, token in pairs)))
 
 
+def printable(text: str) -> str:
+    """Text for stdout. A terminal is shown control characters spelt out, since it would obey them; a pipe gets them."""
+    if not sys.stdout.isatty():
+        return text
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
 def _pieces(tokenizer: Tokenizer, before: list[int], tokens: Iterable[int]) -> Iterator[str]:
-    """Decode each token behind those before it: some tokenizers drop a space at the start of a text."""
+    """Decode each token behind those before it: some tokenizers drop a space at the start of a text.
+
+    The library's DecodeStream holds back a run of invalid bytes whole, and decodes all of it again at every token.
+    """
     pending: list[int] = []
-    piece = ""
+    shown, piece = tokenizer.decode(before), ""
     for token in tokens:
         pending.append(token)
-        piece = tokenizer.decode(before + pending)[len(tokenizer.decode(before)) :]
-        if piece and not piece.endswith("\N{REPLACEMENT CHARACTER}"):  # else the character's last bytes may follow
+        text = tokenizer.decode(before + pending)
+        piece = text[len(commonprefix([shown, text])) :]  # noqa: RUF071
+        if piece and not piece.endswith(_INVALID):  # else the character's last bytes may follow
             yield piece
             before, pending, piece = pending, [], ""
+            shown = tokenizer.decode(before)
+        elif len(pending) == 2 * _CHARACTER:  # only the last character can still be completed
+            yield piece[:-1]
+            before, pending, piece = pending[-_CHARACTER:], [], piece[-1:]
+            shown = tokenizer.decode(before).removesuffix(piece)
     yield piece
 
 
