@@ -12,13 +12,6 @@ from zoo.data.tokenizers import ByteTokenizer, LibraryTokenizer, rebuild
 ODD_TEXT = "a <|endoftext|> b\r\n\té€🙂  \x00"
 
 
-@pytest.fixture
-def builds(monkeypatch):
-    calls, build = [], store._build
-    monkeypatch.setattr(store, "_build", lambda *args: calls.append(args) or build(*args))
-    return calls
-
-
 def test_a_store_is_built_once_and_again_when_its_inputs_change(corpus, builds):
     with ThreadPoolExecutor(3) as ranks:
         first, *_ = ranks.map(lambda _: store.open_store(Corpus(str(corpus)), ByteTokenizer()), range(3))

@@ -1,18 +1,15 @@
-"""Finding a corpus's files, and reading their documents in pieces of bounded size."""
+"""Reading the documents of a corpus's files, in pieces of bounded size."""
 
-import glob
-import gzip
 import json
 import re
-import sysconfig
-import zlib
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple
 
+from zoo.data.sources import MAX_LINE, Row, Source
+from zoo.data.tables import columnar_rows, delimited_rows
 from zoo.errors import ZooError, suggest
 
-MAX_JSON_LINE = 2**26  # characters
+MAX_JSON_LINE = MAX_LINE
 PIECE = 2**16  # characters
 
 # The last place before a word, or else after a line, where byte-level tokenizers end a token whatever surrounds it.
@@ -24,128 +21,88 @@ class Piece(NamedTuple):
     before: str  # the document's previous character; none at its start
 
 
-def find_files(path: str | None) -> list[Path]:
-    """The files of a file, folder or glob, in a fixed order. By default, the standard library's top-level sources."""
-    if path is None:
-        return sorted(Path(sysconfig.get_path("stdlib")).resolve().glob("[!_]*.py"))
-    if not path:
-        raise ZooError("A data path is blank. Give a file, a folder or a glob.")
-    given = Path(path).expanduser()
-    matches = [str(given)] if given.exists() else glob.glob(str(given), recursive=True)  # noqa: PTH207
-    if not matches:
-        raise ZooError(f"No file matches {path}. A data path must be a file, a folder or a quoted glob.")
-    # Unlike pathlib, glob leaves out hidden files and folders.
-    inside = [name for match in matches for name in glob.glob(f"{glob.escape(match)}/**", recursive=True)]  # noqa: PTH207
-    paths = sorted(map(Path, matches + inside))
-    runs = {path.parent for path in paths if path.name == "run.json" and path.with_name(".lock").exists()}  # our own
-    files = [file.resolve() for file in paths if not file.is_dir() and runs.isdisjoint(file.parents)]
-    if not files:
-        raise ZooError(f"{path} holds no files, apart from any hidden ones.")
-    for file in files:
-        if not file.is_file():
-            raise ZooError(f"{file} is not a regular file. A corpus is read more than once, so save it to disk.")
-    return list(dict.fromkeys(files))
+def read(sources: Iterable[Source], field: str) -> Iterator[Piece]:
+    """A text file is one document. The other formats hold one per row, in `field`."""
+    for source in sources:
+        if source.format == "text":
+            yield from _pieces(_text_chunks(source))
+            continue
+        for row in rows(source, field):
+            text = _text_of(row, field)
+            yield from _pieces(text[start : start + PIECE] for start in range(0, len(text), PIECE))
 
 
-def read(files: Iterable[Path], field: str, encoding: str) -> Iterator[Piece]:
-    """A text file is one document. JSON lines and Parquet hold one per row, in `field`."""
-    for file in files:
-        kind = Path(file.name.lower().removesuffix(".gz")).suffix
-        try:
-            if kind == ".parquet":
-                yield from _pieces_of_each(_parquet_rows(file, field))
-                continue
-            opener = gzip.open if file.suffix.lower() == ".gz" else open
-            with opener(file, "rt", encoding=encoding, errors="surrogateescape") as stream:
-                if kind in (".jsonl", ".ndjson", ".json"):
-                    yield from _pieces_of_each(_json_rows(stream, file, field))
-                else:
-                    yield from _pieces(_text_chunks(stream, file))
-        except LookupError:
-            raise ZooError(f"data.encoding is {encoding!r}, which is no text encoding. Try utf-8 or cp1252.") from None
-        except UnicodeError as error:
-            raise ZooError(f"{file} is not {encoding} text ({error}). Set --data.encoding.") from None
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise ZooError(f"{file} is not a whole gzip file ({error}). Copy or download it again.") from None
+def rows(source: Source, field: str) -> Iterator[Row]:
+    """Each row of a file that is not plain text, with its place. A table gives only the column `field`."""
+    readers = {
+        "JSON lines": _json_lines,
+        "JSON": _json_array,
+        "CSV": delimited_rows,
+        "TSV": delimited_rows,
+        "Parquet": columnar_rows,
+        "Arrow": columnar_rows,
+    }
+    return readers[source.format](source, field)
 
 
-def _text_chunks(stream: TextIO, file: Path) -> Iterator[str]:
+def _text_chunks(source: Source) -> Iterator[str]:
     line, last = 1, "\n"
-    chunk = stream.read(PIECE).removeprefix("\ufeff")
-    while chunk:
-        _require_text(chunk, stream, file, line)
-        yield chunk
-        line, last, chunk = line + chunk.count("\n"), chunk[-1], stream.read(PIECE)
+    with source.open() as stream:
+        chunk = stream.read(PIECE).removeprefix("\ufeff")
+        while chunk:
+            source.require_text(chunk, line)
+            yield chunk
+            line, last, chunk = line + chunk.count("\n"), chunk[-1], stream.read(PIECE)
     if last != "\n":  # editors differ on the final newline
         yield "\n"
 
 
-def _json_rows(stream: TextIO, file: Path, field: str) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: stream.readline(MAX_JSON_LINE + 1), ""), start=1):
-        place = f"{file}, line {number}"
-        if len(line) > MAX_JSON_LINE:
-            raise ZooError(f"{place} is longer than the limit of {MAX_JSON_LINE:,} characters. Split the document.")
-        _require_text(line, stream, file, number)
-        if not (line := line.removeprefix("\ufeff").strip()):
-            continue
-        try:
-            row = json.loads(line)
-        except RecursionError:
-            raise ZooError(f"{place} nests too deeply. Keep a line under 500 levels.") from None
-        except ValueError as error:
-            cause = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            raise ZooError(f"{place} is not JSON ({cause}). Write one whole object on each line.") from None
-        if not isinstance(row, dict):
-            raise ZooError(f'{place} is not a JSON object. Write one on each line, such as {{"{field}": "..."}}.')
-        if field not in row:
-            raise ZooError(f"{place} has no field {field!r}. Set --data.field. {suggest(field, row)}")
-        yield _require_string(row[field], place, field)
+def _json_lines(source: Source, field: str) -> Iterator[Row]:
+    for number, line in enumerate(source.lines(MAX_JSON_LINE), start=1):
+        if line := line.removeprefix("\ufeff").strip():  # files that were joined have a BOM each
+            place = f"{source.name}, line {number}"
+            yield _as_row(_parse(line, source, number, "Write one whole object on each line."), place, field)
 
 
-def _parquet_rows(file: Path, field: str) -> Iterator[str]:
+def _json_array(source: Source, field: str) -> Iterator[Row]:
+    with source.open() as stream:
+        text = stream.read().removeprefix("\ufeff")
+    source.require_text(text, 1)
+    for number, item in enumerate(_parse(text, source, 1, "Write one array, or one object on each line."), start=1):
+        yield _as_row({field: item} if isinstance(item, str) else item, f"{source.name}, item {number}", field)
+
+
+def _parse(text: str, source: Source, line: int, advice: str) -> Any:
+    """JSON that starts on the given line."""
     try:
-        import pyarrow.parquet
-    except ImportError:
-        raise ZooError(f"Reading {file} needs the parquet extra: pip install pyarrow") from None
-    try:
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        if field not in (columns := table.schema_arrow.names):
-            raise ZooError(f"{file} has no column {field!r}. Set --data.field. {suggest(field, columns)}")
-        values = (value for rows in table.iter_batches(256, columns=[field]) for value in rows[0].to_pylist())
-        for number, value in enumerate(values, start=1):
-            yield _require_string(value, f"{file}, row {number}", field)
-    except pyarrow.ArrowException as error:
-        raise ZooError(f"{file} is not a whole Parquet file. {error}") from None
+        return json.loads(text)
+    except RecursionError:
+        raise ZooError(f"{source.name}, line {line} nests too deeply. Keep it under 500 levels.") from None
+    except json.JSONDecodeError as error:
+        line, cause = line + error.lineno - 1, f"{error.msg}: column {error.colno}"
+    except ValueError as error:  # a number with thousands of digits
+        cause = str(error)
+    raise ZooError(f"{source.name}, line {line} is not JSON ({cause}). {advice}")
 
 
-def _require_text(text: str, stream: TextIO, file: Path, line: int) -> None:
-    """Undecodable bytes arrive as lone surrogates, which lets the message give their line."""
+def _as_row(value: Any, place: str, field: str) -> Row:
+    if not isinstance(value, dict):
+        raise ZooError(f'{place} is not a JSON object, such as {{"{field}": "..."}}.')
+    return Row(place, value)
+
+
+def _text_of(row: Row, field: str) -> str:
+    place, values = row
+    if field not in values:
+        raise ZooError(f"{place} has no field {field!r}. Set --data.field. {suggest(field, values)}")
+    text = values[field]
+    if not isinstance(text, str):
+        raise ZooError(f"{place}: {field!r} is {text!r:.40}, not text. Mend the row or set --data.field.")
     try:
         text.encode()
-        bad = text.find("\0")
     except UnicodeEncodeError as error:
-        bad = error.start
-    if bad >= 0:
-        line += text.count("\n", 0, bad)
-        raise ZooError(
-            f"{file}, line {line}: the byte 0x{ord(text[bad]) & 0xFF:02x} is not {stream.encoding} text. "
-            "Set --data.encoding (such as cp1252 or utf-16), or leave the file out if it is binary."
-        )
-
-
-def _require_string(value: Any, place: str, field: str) -> str:
-    if not isinstance(value, str):
-        raise ZooError(f"{place}: {field!r} is {value!r:.40}, not text. Mend the row or set --data.field.")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise ZooError(f"{place}: {field!r} holds half a surrogate pair, {value[error.start]!a}. Remove it.") from None
-    return value
-
-
-def _pieces_of_each(documents: Iterable[str]) -> Iterator[Piece]:
-    for text in documents:
-        yield from _pieces(text[start : start + PIECE] for start in range(0, len(text), PIECE))
+        raise ZooError(f"{place}: {field!r} holds half a surrogate pair, {text[error.start]!a}. Remove it.") from None
+    return text
 
 
 def _pieces(chunks: Iterable[str]) -> Iterator[Piece]:

@@ -1,62 +1,56 @@
-"""A corpus tokenised once, into memory-mapped files. docs/formats.md describes them."""
+"""A corpus tokenised once, into a cache that ranks and nodes may share. docs/formats.md describes it."""
 
 import hashlib
-import json
-import math
 import os
 import shutil
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
-from itertools import groupby, islice, takewhile
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from filelock import FileLock
-from tqdm import tqdm
 
-from zoo.data.corpus import Corpus
-from zoo.data.documents import Piece
-from zoo.data.tokenizers import LibraryTokenizer, Tokenizer, rebuild
+from zoo.data.copies import Copies
+from zoo.data.corpus import SPLITS, Corpus
+from zoo.data.store_files import FORMAT, Index, TokenStore, check_ids, fingerprint, read_index, read_store, write_index
+from zoo.data.tokenising import survey, train_bpe, write_tokens
+from zoo.data.tokenizers import LibraryTokenizer, Tokenizer
 from zoo.errors import ZooError
-from zoo.files import atomic, read_json
+from zoo.files import atomic, locked
 
-FORMAT = 1
-BPE_SAMPLE = 2**26  # bytes; the trainer's memory grows with its input, so a larger split is sampled evenly
-_BATCH = 2**20  # characters tokenised at once
+__all__ = ["TokenStore", "cache_folder", "fingerprint", "open_store", "read_store"]
 
-
-@dataclass(frozen=True)
-class Split:
-    tokens: np.ndarray
-    n_bytes: int
-    digest: str  # of the text and its document boundaries, whatever the tokenizer
-
-
-@dataclass(frozen=True)
-class TokenStore:
-    tokenizer: Tokenizer
-    train: Split
-    val: Split
+_NO_STORE = (ZooError, FileNotFoundError, NotADirectoryError)  # it is damaged, or not there
 
 
 def open_store(corpus: Corpus, tokenizer: Tokenizer | int) -> TokenStore:
     """The corpus's tokens, built unless they are there. An integer stands for a BPE of that size, trained here."""
     wanted = tokenizer if isinstance(tokenizer, int) else tokenizer.describe()
-    name = fingerprint([FORMAT, asdict(corpus.absolute()), wanted])
-    stats = {str(file): file.stat() for files in corpus.files.values() for file in files}
-    files = fingerprint({file: [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] for file, stat in stats.items()})
+    home = cache_folder() / fingerprint([FORMAT, asdict(corpus.absolute()) | {"field": corpus.column}, wanted])
+    times = _times(corpus)
+    stamp = fingerprint([times, _layout(corpus)])
+    contents = Copies(home.with_suffix(".json")).contents(stamp)
+    if contents and (store := _find(home, contents, corpus)):
+        return store
 
-    folder = cache_folder() / name
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ZooError(f"Could not create {folder.parent}: {error.strerror}. Set ZOO_CACHE to a folder.") from None
-    with FileLock(folder.with_suffix(".lock")):  # of several ranks, the first builds and the others find it built
-        if not _is_current(folder, files):
-            shutil.rmtree(folder, ignore_errors=True)
-            _build(folder, files, corpus, _train_bpe(corpus, tokenizer) if isinstance(tokenizer, int) else tokenizer)
-        return read_store(folder)
+    # Copies of a corpus differ in their times, so it is the contents that say whether a store fits.
+    identity = {"files": times, "contents": _hash_contents(corpus)}
+    contents = identity["contents"]
+    with ExitStack() as stack:
+        try:
+            home.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(home.with_suffix(".lock")))  # one rank builds, and the others find it built
+            outdated = Copies(home.with_suffix(".json")).record(stamp, contents)
+        except (OSError, ZooError) as error:  # a cache that cannot be written may still hold the store
+            if store := _find(home, contents, corpus) or _adopt(home, identity, corpus, tokenizer):
+                return store
+            cause = getattr(error.__cause__ or error, "strerror", error)
+            raise ZooError(f"Could not create a store in {home.parent}: {cause}. Set ZOO_CACHE to a folder.") from None
+
+        if store := _find(home, contents, corpus) or _adopt(home, identity, corpus, tokenizer):
+            return store
+        _clear(home, identity, outdated)
+        folder = _folders(home, contents)[1] if home.exists() else home
+        return _open(folder, _build(folder, identity, corpus, tokenizer), corpus)
 
 
 def cache_folder() -> Path:
@@ -64,91 +58,96 @@ def cache_folder() -> Path:
     return Path(os.environ.get("ZOO_CACHE") or default) / "tokens"
 
 
-def fingerprint(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+def _times(corpus: Corpus) -> str:
+    stats = {str(source.path): source.path.stat() for source in corpus.sources}
+    return fingerprint({file: [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] for file, stat in stats.items()})
 
 
-def read_store(folder: Path) -> TokenStore:
-    index = read_json(folder / "index.json")
-
-    def split(name: str) -> Split:
-        facts, dtype = index[name], index["dtype"]
-        size = facts["tokens"]
-        tokens = np.memmap(folder / f"{name}.bin", dtype, "r", shape=size) if size else np.empty(0, dtype)
-        return Split(np.asarray(tokens), facts["bytes"], facts["digest"])
-
-    return TokenStore(rebuild(index["tokenizer"]), split("train"), split("val"))
+def _layout(corpus: Corpus) -> list[list[list[str | None]]]:
+    """How each file is read, in order."""
+    return [[[source.format, source.compression] for source in corpus.files[split]] for split in SPLITS]
 
 
-def _is_current(folder: Path, files: str) -> bool:
-    try:
-        index = read_json(folder / "index.json")
-        width = np.dtype(index["dtype"]).itemsize
-        whole = all(
-            (folder / f"{name}.bin").stat().st_size == index[name]["tokens"] * width for name in ("train", "val")
-        )
-        return whole and index["files"] == files
-    except (OSError, KeyError, ZooError):
-        return False
+def _hash_contents(corpus: Corpus) -> str:
+    hashes = []
+    for source in corpus.sources:
+        with source.path.open("rb") as file:
+            hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return fingerprint([hashes, _layout(corpus)])
 
 
-def _progress(action: str, total: int) -> tqdm:
-    return tqdm(desc=action, total=total, unit="B", unit_scale=True, leave=False, disable=None)
+def _folders(home: Path, contents: str) -> tuple[Path, Path]:
+    """Where a store may lie. The second is for when another node keeps other text at the same path."""
+    return home, home.with_name(f"{home.name}-{contents}")
 
 
-def _train_bpe(corpus: Corpus, vocab_size: int) -> Tokenizer:
-    stride = max(1, math.ceil(corpus.sizes["train"] / BPE_SAMPLE))
-    with _progress("training a BPE", corpus.sizes["train"]) as bar:
-
-        def texts() -> Iterator[str]:
-            for _, piece in takewhile(lambda pair: pair[0] == "train", corpus.pieces()):
-                bar.update(len(piece.text.encode()))
-                yield piece.text
-
-        return LibraryTokenizer.train(islice(texts(), 0, None, stride), vocab_size)
+def _open(folder: Path, index: Index, corpus: Corpus) -> TokenStore:
+    return read_store(folder, index, corpus.summary(index["documents"]))
 
 
-def _build(folder: Path, files: str, corpus: Corpus, tokenizer: Tokenizer) -> None:
+def _find(home: Path, contents: str, corpus: Corpus) -> TokenStore | None:
+    for folder in _folders(home, contents):
+        with suppress(*_NO_STORE):
+            index = read_index(folder)
+            if index.get("contents") == contents:
+                return _open(folder, index, corpus)
+    return None
+
+
+def _clear(home: Path, identity: dict[str, str], outdated: str | None) -> None:
+    """Before a build, remove stores that are damaged or half built, and one that this host alone has outgrown."""
+    for folder in [*home.parent.glob(f"{home.name}*/"), *home.parent.glob(f".{home.name}*.partial")]:
+        try:
+            index = read_index(folder)
+            if "contents" in index:
+                is_ours = index["contents"] in (identity["contents"], outdated)
+            else:
+                is_ours = index.get("files") == identity["files"]
+        except _NO_STORE:
+            is_ours = True
+        if is_ours:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _build(folder: Path, identity: dict[str, str], corpus: Corpus, wanted: Tokenizer | int) -> Index:
+    tokenizer = train_bpe(corpus, wanted) if isinstance(wanted, int) else wanted
     dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
-    index = {"format": FORMAT, "files": files, "dtype": dtype, "tokenizer": tokenizer.describe()}
-    with _progress("tokenising", sum(corpus.sizes.values())) as bar, atomic(folder) as partial:
+    index = {"format": FORMAT, **identity, "dtype": dtype, "tokenizer": tokenizer.describe()}
+    with atomic(folder) as partial:
         partial.mkdir()
-        for name in ("train", "val"):  # a split may have no text
-            index[name] = _write_split(partial / f"{name}.bin", [], tokenizer, dtype, bar)
-        for name, pairs in groupby(corpus.pieces(), key=lambda pair: pair[0]):
-            index[name] = _write_split(partial / f"{name}.bin", (piece for _, piece in pairs), tokenizer, dtype, bar)
-        (partial / "index.json").write_text(json.dumps(index), encoding="utf-8")
+        for split, facts in write_tokens(partial, corpus, tokenizer, dtype, _suspect(wanted)).items():
+            path = partial / f"{split}.bin"
+            n_tokens = path.stat().st_size // np.dtype(dtype).itemsize
+            index[split] = facts | {"tokens": n_tokens, "crc32": check_ids(path, dtype, tokenizer.vocab_size)}
+        if _times(corpus) != identity["files"]:
+            raise corpus.changed()
+        index["documents"] = corpus.n_documents
+        write_index(partial, index)
+    return index
 
 
-def _write_split(path: Path, pieces: Iterable[Piece], tokenizer: Tokenizer, dtype: str, bar: tqdm) -> dict[str, Any]:
-    digest, n_bytes, between = hashlib.sha256(), 0, np.array([tokenizer.end_of_text], dtype).tobytes()
-    with path.open("wb") as out:
-        for batch in _batches(pieces):
-            for piece, ids in zip(batch, _encode(batch, tokenizer), strict=True):
-                if n_bytes and not piece.before:
-                    out.write(between)
-                    digest.update(b"\xff")  # no UTF-8 text holds this byte
-                out.write(ids.astype(dtype).tobytes())
-                digest.update(data := piece.text.encode())
-                n_bytes += len(data)
-                bar.update(len(data))
-        return {"tokens": out.tell() // len(between), "bytes": n_bytes, "digest": digest.hexdigest()[:16]}
+def _adopt(folder: Path, identity: dict[str, str], corpus: Corpus, wanted: Tokenizer | int) -> TokenStore | None:
+    """A store of zoo 0.1, if it holds the text that the corpus gives today. Its index gains what it lacks."""
+    try:
+        index = read_index(folder)
+        if "contents" in index or index.get("files") != identity["files"] or getattr(wanted, "had_dropout", False):
+            return None
+        if not isinstance(wanted, int) and index.get("tokenizer") != wanted.describe():
+            return None
+        vocab_size = read_store(folder, index).tokenizer.vocab_size
+        checksums = {split: check_ids(folder / f"{split}.bin", index["dtype"], vocab_size) for split in SPLITS}
+    except _NO_STORE:
+        return None
+    for split, facts in survey(corpus, _suspect(wanted)).items():
+        if (facts["digest"], facts["bytes"]) != (index[split]["digest"], index[split]["bytes"]):
+            return None
+        index[split] |= facts | {"crc32": checksums[split]}
+    index |= identity | {"documents": corpus.n_documents}
+    with suppress(ZooError):  # the cache may be read-only
+        write_index(folder, index)
+    return _open(folder, index, corpus)
 
 
-def _encode(batch: list[Piece], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    """Each piece behind the character before it: some tokenizers put a space ahead of whatever they are given."""
-    for piece, ids in zip(batch, tokenizer.encode_many([piece.before + piece.text for piece in batch]), strict=True):
-        lead = tokenizer.encode(piece.before) if piece.before else []
-        is_apart = ids[: len(lead)].tolist() == lead
-        yield ids[len(lead) :] if is_apart else tokenizer.encode_many([piece.text])[0]
-
-
-def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    batch, size = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        size += len(piece.text)
-        if size >= _BATCH:
-            yield batch
-            batch, size = [], 0
-    yield batch
+def _suspect(wanted: Tokenizer | int) -> LibraryTokenizer | None:
+    """Bytes and a BPE trained here keep all text, so only another tokenizer is measured."""
+    return wanted if isinstance(wanted, LibraryTokenizer) else None

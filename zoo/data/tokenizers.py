@@ -1,7 +1,11 @@
 """Text to token ids and back. Text that merely spells a special token stays text."""
 
-from collections.abc import Iterable, Sequence
-from itertools import takewhile
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any, Self
 
@@ -53,9 +57,17 @@ class LibraryTokenizer:
         tokenizer.no_padding()
         tokenizer.no_truncation()
         tokenizer.encode_special_tokens = True
+        # Sampling is for training a model on varied splits of a word. Here a text always gets the same ids.
+        self.had_dropout = bool(getattr(tokenizer.model, "dropout", None))
+        self._as_given = tokenizer.to_str() if self.had_dropout else None  # a run's identity holds a hash of this
+        for sampling in ("dropout", "alpha"):
+            if getattr(tokenizer.model, sampling, None):
+                setattr(tokenizer.model, sampling, None)
         self._tokenizer, self.end_of_text = tokenizer, end_of_text
-        self.vocab_size: int = max(tokenizer.get_vocab().values()) + 1
-        probe = tokenizer.encode("a")
+        self.vocab_size: int = max(tokenizer.get_vocab().values(), default=-1) + 1
+        if type(end_of_text) is not int or not 0 <= end_of_text < self.vocab_size:
+            raise ZooError(f"end_of_text is {end_of_text!r:.40}, which is none of the {self.vocab_size} ids.")
+        probe = self._encode_a_word()
         # What a pretrained model expects ahead of a text, such as Llama's BOS. `encode` never adds it.
         self.start = tuple(probe.ids[: sum(takewhile(bool, probe.special_tokens_mask))])
 
@@ -88,25 +100,60 @@ class LibraryTokenizer:
             tokenizer.post_processor = None
         settings = fetch(str(file.parent) if is_file else source, "tokenizer_config.json")
         named = read_json(settings).get("eos_token") if settings else None
-        candidates = [named["content"] if isinstance(named, dict) else named or END_OF_TEXT, *_END_NAMES]
+        named = named.get("content", named) if isinstance(named, dict) else named
+        if not isinstance(named, str | None):
+            raise ZooError(f"{settings}: eos_token must be a token's text, but is {named!r:.40}.")
+        candidates = [named or END_OF_TEXT, *_END_NAMES]
         name = next((name for name in candidates if tokenizer.token_to_id(name) is not None), END_OF_TEXT)
         tokenizer.add_special_tokens([name])
         return cls(tokenizer, tokenizer.get_vocab()[name])
 
     def encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False).ids
+        with _encoding():
+            return self._tokenizer.encode(text, add_special_tokens=False).ids
 
     def encode_many(self, texts: list[str]) -> list[np.ndarray]:
-        return [np.array(one.ids, np.uint32) for one in self._tokenizer.encode_batch_fast(texts, False, False)]
+        with _encoding():
+            return [np.array(one.ids, np.uint32) for one in self._tokenizer.encode_batch_fast(texts, False, False)]
+
+    def lost_bytes(self, text: str) -> int:
+        """How many of a text's bytes are dropped, or become the unknown token."""
+        tokenizer, unknown = self._with_exact_offsets
+        with _encoding():
+            encoding = tokenizer.encode(text, add_special_tokens=False)
+        kept = bytearray(len(text))
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if token != unknown:
+                kept[start:end] = b"\1" * (end - start)
+        # Splitting on spaces drops them, but the start of the next word still stands for one.
+        gaps = (text[slice(*gap.span())] for gap in re.finditer(b"\0+", kept))
+        return sum(len(gap.encode()) - gap[-1].isspace() for gap in gaps)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=False)
 
     def describe(self) -> dict[str, Any]:
-        return {"kind": "tokenizers", "json": self._tokenizer.to_str(), "end_of_text": self.end_of_text}
+        saved = self._as_given or self._tokenizer.to_str()
+        return {"kind": "tokenizers", "json": saved, "end_of_text": self.end_of_text}
 
     def as_library(self) -> library.Tokenizer:
         return self._tokenizer
+
+    def _encode_a_word(self) -> library.Encoding:
+        """With special tokens. A tokenizer that has no unknown token may fail on "a", but not on its own words."""
+        for word in chain(["a"], map(self._tokenizer.id_to_token, range(self.vocab_size))):
+            with suppress(ZooError), _encoding():
+                return self._tokenizer.encode(word or "a")
+        raise ZooError("The tokenizer can encode none of its own tokens.")
+
+    @cached_property
+    def _with_exact_offsets(self) -> tuple[library.Tokenizer, int | None]:
+        """A copy with no post-processor, which may trim spaces off offsets; and the id of the unknown token."""
+        saved = json.loads(self._tokenizer.to_str())
+        copy = library.Tokenizer.from_str(json.dumps(saved | {"post_processor": None}))
+        copy.encode_special_tokens = True
+        name = saved["model"].get("unk_token")
+        return copy, copy.token_to_id(name) if name else saved["model"].get("unk_id")
 
 
 Tokenizer = ByteTokenizer | LibraryTokenizer
@@ -117,11 +164,27 @@ def first_token(tokenizer: Tokenizer) -> int:
     return tokenizer.start[0] if tokenizer.start else tokenizer.end_of_text
 
 
-def rebuild(description: dict[str, Any]) -> Tokenizer:
+def rebuild(description: Any) -> Tokenizer:
     """The reverse of a tokenizer's `describe`."""
-    if description["kind"] == "bytes":
+    kind = description.get("kind") if isinstance(description, dict) else None
+    if kind == "bytes":
         return ByteTokenizer()
-    return LibraryTokenizer(library.Tokenizer.from_str(description["json"]), description["end_of_text"])
+    if kind != "tokenizers":
+        raise ZooError(f"The stored tokenizer's kind is {kind!r:.40}, not bytes or tokenizers.")
+    try:
+        return LibraryTokenizer(library.Tokenizer.from_str(description.get("json")), description.get("end_of_text"))
+    except Exception as error:  # the library raises nothing narrower
+        raise ZooError(f"The stored tokenizer cannot be read: {error}") from None
+
+
+@contextmanager
+def _encoding() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if type(error) is not Exception:  # the library's own errors have no narrower class
+            raise
+        raise ZooError(f"The tokenizer cannot encode this text ({error}). Use one that covers it.") from None
 
 
 def _byte_level(model: library.models.Model) -> library.Tokenizer:
