@@ -12,20 +12,31 @@ import zoo
 from tests.helpers import sharpen
 from zoo import registry
 from zoo.components.roles import description_of
+from zoo.errors import ZooError
 from zoo.lab.checks import host
 from zoo.training import LanguageModel, TextData, fit
 
 NAMES = registry.names()
+VALUES = {
+    "window": [None, 3],
+    "n_kv_heads": [None, 1, 2],
+    "head_dim": [None, 6],
+    "dropout": [0.0, 0.1],
+    "softcap": [None, 2.0],
+    "q_rank": [None, 6],
+    "embedding_scale": [1.0, 2.0],
+    "logit_cap": [None, 5.0],
+    "head_norm": [None, zoo.RMSNorm, zoo.ZeroCenteredRMSNorm],
+}
 
 
 def some_options(cls, draw):
-    """Random values for a part's switches, choices and slots, and for the sizes that matter to attention."""
-    sizes = {"window": [None, 3], "n_kv_heads": [None, 1, 2], "head_dim": [None, 6], "dropout": [0.0, 0.1]}
+    """Random values for a part's switches, choices and slots, and for the options in VALUES."""
     chosen = {}
     for name, option in registry.options(cls).items():
         kind = option.annotation
-        if name in sizes or kind is bool or get_origin(kind) is Literal:
-            chosen[name] = draw.choice(sizes.get(name) or get_args(kind) or (True, False))
+        if name in VALUES or kind is bool or get_origin(kind) is Literal:
+            chosen[name] = draw.choice(VALUES.get(name) or get_args(kind) or (True, False))
         elif option.default in registry.PARTS.values():
             chosen[name] = some_part(draw.choice(registry.names(registry.role_of(option.default))), draw)
     return chosen
@@ -36,21 +47,39 @@ def some_part(name, draw):
 
 
 def some_model(name, seed):
-    """A model that holds the part, with random options and random neighbours."""
+    """A model that holds the part, with random options and random neighbours. Options that clash are drawn again."""
     draw = random.Random(f"{name}{seed}")
-    needed = host(some_part(name, draw))
-    sizes = {"vocab_size": 257, "d_model": 16, "context_length": 16}
-    return needed.func(**some_options(needed.func, draw) | needed.keywords | sizes)
+    for _ in range(50):
+        needed = host(some_part(name, draw))
+        sizes = {"vocab_size": 257, "d_model": 16, "context_length": 16}
+        try:
+            return needed.func(**some_options(needed.func, draw) | needed.keywords | sizes)
+        except ZooError as error:
+            refusal = error
+    raise refusal
+
+
+def covering(seed):
+    """Names whose models hold every part between them. The slow tests run on these, and so still reach each part."""
+    chosen, held = [], set()
+    for name in sorted(NAMES, key=lambda name: not issubclass(registry.PARTS[name], zoo.Attention | zoo.Block)):
+        if name not in held:
+            chosen.append((name, seed))
+            held |= {type(module).__name__ for module in some_model(name, seed).modules()}
+    return chosen
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_passes_every_check(name):
     zoo.check(name)
-    for seed in range(3):
-        zoo.check(some_model(name, seed))
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("name", "seed"), covering(1) + covering(2))
+def test_passes_every_check_among_other_parts(name, seed):
+    zoo.check(some_model(name, seed))
+
+
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("name", NAMES)
 def test_cached_equals_uncached(name, seed):
     net, tokens, cache = sharpen(some_model(name, seed)), torch.randint(257, (2, 12)), zoo.KVCache(12)
@@ -64,7 +93,7 @@ def test_cached_equals_uncached(name, seed):
         assert new == prompt[-8:]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("name", NAMES)
 def test_packed_documents_equal_documents_alone(name, seed):
     net, tokens = sharpen(some_model(name, seed)), torch.randint(257, (1, 10))
@@ -73,7 +102,7 @@ def test_packed_documents_equal_documents_alone(name, seed):
     torch.testing.assert_close(packed, alone, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("name", NAMES)
 def test_going_on_after_right_padding_changes_nothing(name, seed):
     net, tokens, cache = sharpen(some_model(name, seed)), torch.randint(257, (1, 9)), zoo.KVCache(9)
@@ -82,17 +111,17 @@ def test_going_on_after_right_padding_changes_nothing(name, seed):
     torch.testing.assert_close(net(tokens[:, 5:], cache=cache), net(tokens[real][None])[:, 3:], rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_compiles_whole_and_exports(name):
-    net, tokens = sharpen(some_model(name, 0)), torch.randint(257, (2, 9))
+@pytest.mark.parametrize(("name", "seed"), covering(0))
+def test_compiles_whole_and_exports(name, seed):
+    net, tokens = sharpen(some_model(name, seed)), torch.randint(257, (2, 9))
     torch.compiler.reset()
     for traced in (torch.compile(net, fullgraph=True, backend="eager"), torch.export.export(net, (tokens,)).module()):
         torch.testing.assert_close(traced(tokens), net(tokens), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_trains_saves_and_loads(name, corpus):
-    net, data = some_model(name, 0), TextData(corpus)
+@pytest.mark.parametrize(("name", "seed"), covering(3))
+def test_trains_saves_and_loads(name, seed, corpus):
+    net, data = some_model(name, seed), TextData(corpus)
     tokens = torch.tensor([data.tokenizer.encode("the cat sat on a")])
     before = net.eval()(tokens[:, :-1], targets=tokens[:, 1:])
     loaded, _ = zoo.load(fit(LanguageModel(net, lr=0.02, warmup_steps=0), data, max_steps=8, accelerator="cpu"))

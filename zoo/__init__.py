@@ -2,16 +2,38 @@
 
 from zoo.components.attend import attend
 from zoo.components.attention import GroupedQueryAttention, MultiHeadAttention
+from zoo.components.attention_variants import (
+    DifferentialAttention,
+    FullNormAttention,
+    OutputGateAttention,
+    SinkAttention,
+)
 from zoo.components.block import TransformerDecoderBlock
 from zoo.components.cache import KVCache
 from zoo.components.context import Context
 from zoo.components.conv_block import ConvDecoderBlock
-from zoo.components.feedforward import MLP, SwiGLU
-from zoo.components.norms import LayerNorm, RMSNorm
-from zoo.components.positions import LearnedPositions, Llama3RotaryPositions, NoPositions, RotaryPositions
+from zoo.components.feedforward import MLP, GatedMLP, SwiGLU
+from zoo.components.latent_attention import LatentAttention
+from zoo.components.norms import LayerNorm, RMSNorm, ZeroCenteredRMSNorm
+from zoo.components.positions import (
+    ALiBiPositions,
+    LearnedPositions,
+    LinearRotaryPositions,
+    Llama3RotaryPositions,
+    NoPositions,
+    RotaryPositions,
+    YaRNRotaryPositions,
+)
 from zoo.components.recurrence import look_back, recur
 from zoo.components.roles import Attention, Block, Decoder, FeedForward, Norm, Positions
 from zoo.components.terms import collect
+from zoo.components.wirings import (
+    MixerBlock,
+    OutputNormDecoderBlock,
+    ParallelDecoderBlock,
+    SandwichDecoderBlock,
+    ScaledDecoderBlock,
+)
 from zoo.inference.generation import generate
 from zoo.io.loading import load
 from zoo.lab.checks import check
@@ -23,27 +45,42 @@ from zoo.registry import register
 __all__ = [
     "GPT",
     "MLP",
+    "ALiBiPositions",
     "Attention",
     "Block",
     "Context",
     "ConvDecoderBlock",
     "Decoder",
+    "DifferentialAttention",
     "FeedForward",
+    "FullNormAttention",
+    "GatedMLP",
     "GroupedQueryAttention",
     "KVCache",
+    "LatentAttention",
     "LayerNorm",
     "LearnedPositions",
+    "LinearRotaryPositions",
     "Llama3RotaryPositions",
     "LoopedGPT",
+    "MixerBlock",
     "MultiHeadAttention",
     "NGramGPT",
     "NoPositions",
     "Norm",
+    "OutputGateAttention",
+    "OutputNormDecoderBlock",
+    "ParallelDecoderBlock",
     "Positions",
     "RMSNorm",
     "RotaryPositions",
+    "SandwichDecoderBlock",
+    "ScaledDecoderBlock",
+    "SinkAttention",
     "SwiGLU",
     "TransformerDecoderBlock",
+    "YaRNRotaryPositions",
+    "ZeroCenteredRMSNorm",
     "attend",
     "check",
     "collect",

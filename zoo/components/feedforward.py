@@ -21,7 +21,9 @@ class ReLUSquared(nn.Module):
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "gelu": nn.GELU,
     "gelu_tanh": partial(nn.GELU, approximate="tanh"),
+    "relu": nn.ReLU,
     "relu2": ReLUSquared,
+    "silu": nn.SiLU,
 }
 
 
@@ -37,12 +39,42 @@ class MLP(nn.Sequential, FeedForward):
     def __init__(
         self, d_model: int, d_ff: int, *, activation: Literal["gelu", "gelu_tanh", "relu2"] = "gelu", bias: bool = True
     ) -> None:
-        require_choice("activation", activation, _ACTIVATIONS)
+        require_choice("activation", activation, ("gelu", "gelu_tanh", "relu2"))
         super().__init__(Linear(d_model, d_ff, bias=bias), _ACTIVATIONS[activation](), Linear(d_ff, d_model, bias=bias))
 
 
 @register
-class SwiGLU(FeedForward):
+class GatedMLP(FeedForward):
+    """One projection, through an activation, gates another. It has three matrices where the MLP has two.
+
+    From "GLU Variants Improve Transformer" (Shazeer, 2020).
+
+    Args:
+        activation: That of the gate: GELU gives GeGLU, as in Gemma, and ReLU gives ReGLU.
+        bias: Whether the projections have biases.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        d_ff: int,
+        *,
+        activation: Literal["gelu", "gelu_tanh", "relu", "relu2", "silu"] = "gelu_tanh",
+        bias: bool = False,
+    ) -> None:
+        super().__init__()
+        require_choice("activation", activation, _ACTIVATIONS)
+        self.gate_up_proj = Linear(d_model, 2 * d_ff, bias=bias)
+        self.activation = _ACTIVATIONS[activation]()
+        self.down_proj = Linear(d_ff, d_model, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_up_proj(x).chunk(2, dim=-1)
+        return self.down_proj(self.activation(gate) * up)
+
+
+@register
+class SwiGLU(GatedMLP):
     """A feed-forward network gated by SiLU, as in Llama. It has three matrices where the MLP has two.
 
     Args:
@@ -50,10 +82,4 @@ class SwiGLU(FeedForward):
     """
 
     def __init__(self, d_model: int, d_ff: int, *, bias: bool = False) -> None:
-        super().__init__()
-        self.gate_up_proj = Linear(d_model, 2 * d_ff, bias=bias)
-        self.down_proj = Linear(d_ff, d_model, bias=bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_up_proj(x).chunk(2, dim=-1)
-        return self.down_proj(F.silu(gate) * up)
+        super().__init__(d_model, d_ff, activation="silu", bias=bias)

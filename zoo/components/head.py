@@ -49,3 +49,15 @@ class Head(Linear):
         if torch.compiler.is_compiling():
             return x.size(0) * x.size(1)
         return max(1, _CHUNK_LOGITS.get(x.device.type, 2**26) // self.out_features)
+
+
+class ScaledHead(Head):
+    """A head whose logits are multiplied by `scale` and then, as in Gemma 2, kept within `cap` by tanh."""
+
+    def __init__(self, d_model: int, vocab_size: int, scale: float, cap: float | None) -> None:
+        super().__init__(d_model, vocab_size)
+        self.scale, self.cap = scale, cap
+
+    def logits(self, x: Tensor) -> Tensor:
+        logits = super().logits(x)
+        return logits * self.scale if self.cap is None else self.cap * torch.tanh(logits * (self.scale / self.cap))

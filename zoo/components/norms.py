@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from zoo.components.context import Context
 from zoo.components.roles import Norm
 from zoo.errors import require_positive
 from zoo.kernels.norm import rms_norm
@@ -47,3 +48,30 @@ class RMSNorm(LayerNorm):
     def forward(self, x: Tensor) -> Tensor:
         x = rms_norm(x, self.weight, self.eps)
         return x if self.bias is None else x + self.bias
+
+
+@register
+class ZeroCenteredRMSNorm(Norm):
+    """RMSNorm whose gain is 1 + w, so that its weights start at zero.
+
+    From the code of "Gemma: Open Models Based on Gemini Research and Technology" (Gemma Team, 2024).
+
+    Args:
+        eps: Added to the mean square.
+    """
+
+    def __init__(self, d_model: int, *, eps: float = 1e-6) -> None:
+        super().__init__()
+        require_positive(eps=eps)
+        self.eps = eps
+        self.weight = nn.Parameter(torch.zeros(d_model))
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = torch.promote_types(x.dtype, torch.float32)  # in bf16, 1 + w would lose most of a small w
+        return rms_norm(x.to(wide), 1 + self.weight.to(wide), self.eps).to(x.dtype)
+
+
+def apply_norm(norm: Norm, x: Tensor, context: Context) -> Tensor:
+    """A norm on a projection's output, which under autocast has another dtype than the norm's weights."""
+    weight = next(norm.parameters(), x)
+    return context.call(norm, x.to(weight.dtype)).to(x.dtype)

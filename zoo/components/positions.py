@@ -1,12 +1,13 @@
 """Ways to tell a model where each token stands."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from zoo.components.context import Context
-from zoo.components.roles import Positions
+from zoo.components.roles import Positions, ScoreMod
 from zoo.errors import ZooError, require_positive, require_share
 from zoo.registry import register
 
@@ -45,6 +46,7 @@ class RotaryPositions(Positions):
         require_positive(theta=theta, share=share)
         require_share(share=share)
         self.theta, self.share = theta, share
+        self.gain = 1.0  # on the rotated channels
 
     def rotate(self, q: Tensor, k: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         if self.share == 1:
@@ -69,7 +71,7 @@ class RotaryPositions(Positions):
         # The angles are fp32 whatever the model's dtype: bf16 cannot tell position 8,000 from 8,010.
         exponents = torch.arange(0, head_dim, 2, device=positions.device, dtype=torch.float32) / head_dim
         angles = positions[:, None, :, None] * self._stretch(1 / self.theta**exponents)  # (B, 1, T, head_dim / 2)
-        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+        cos, sin = (self.gain * angles.cos()).to(dtype), (self.gain * angles.sin()).to(dtype)
         return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
     def _stretch(self, frequencies: Tensor) -> Tensor:
@@ -82,6 +84,7 @@ class Llama3RotaryPositions(RotaryPositions):
 
     Args:
         theta: The base of the wavelengths.
+        share: The first share of each head's channels, which is rotated as if it were the whole head.
         factor: How much the slow rotations are slowed.
         low_freq_factor: A rotation with fewer turns than this over the original context is slowed in full.
         high_freq_factor: One with more turns than this is left alone. Those between are blended.
@@ -94,12 +97,13 @@ class Llama3RotaryPositions(RotaryPositions):
         context_length: int,
         *,
         theta: float = 500_000.0,
+        share: float = 1.0,
         factor: float = 8.0,
         low_freq_factor: float = 1.0,
         high_freq_factor: float = 4.0,
         original_context_length: int = 8192,
     ) -> None:
-        super().__init__(d_model, context_length, theta=theta)
+        super().__init__(d_model, context_length, theta=theta, share=share)
         require_positive(factor=factor, original_context_length=original_context_length)
         if high_freq_factor <= low_freq_factor:
             raise ZooError(f"high_freq_factor ({high_freq_factor}) must exceed low_freq_factor ({low_freq_factor}).")
@@ -110,3 +114,99 @@ class Llama3RotaryPositions(RotaryPositions):
         turns = frequencies * self.original_context_length / (2 * math.pi)
         kept = ((turns - self.low) / (self.high - self.low)).clamp(0, 1)
         return torch.lerp(frequencies / self.factor, frequencies, kept)
+
+
+@register
+class LinearRotaryPositions(RotaryPositions):
+    """Rotary positions that are all slowed alike, for a context longer than the original one.
+
+    From "Extending Context Window of Large Language Models via Positional Interpolation" (Chen et al., 2023).
+
+    Args:
+        factor: How much the rotations are slowed.
+    """
+
+    def __init__(self, d_model: int, context_length: int, *, factor: float = 2.0, **rotary: Any) -> None:
+        super().__init__(d_model, context_length, **rotary)
+        require_positive(factor=factor)
+        self.factor = factor
+
+    def _stretch(self, frequencies: Tensor) -> Tensor:
+        return frequencies / self.factor
+
+
+@register
+class YaRNRotaryPositions(RotaryPositions):
+    """Rotary positions whose slow rotations are slowed further, and whose scores are sharpened to match.
+
+    From "YaRN: Efficient Context Window Extension of Large Language Models" (Peng et al., 2023).
+
+    Args:
+        factor: How much the slow rotations are slowed.
+        original_context_length: The context before it was extended.
+        beta_fast: A rotation with more turns than this over the original context is left alone.
+        beta_slow: One with fewer turns than this is slowed in full. Those between are blended.
+        truncate: Whether the blend starts and ends at whole channels.
+        attention_factor: The factor on the rotated queries and keys; 1 + ln(factor) / 10 by default.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        context_length: int,
+        *,
+        factor: float = 4.0,
+        original_context_length: int = 4096,
+        beta_fast: float = 32.0,
+        beta_slow: float = 1.0,
+        truncate: bool = True,
+        attention_factor: float | None = None,
+        **rotary: Any,
+    ) -> None:
+        super().__init__(d_model, context_length, **rotary)
+        require_positive(factor=factor, original_context_length=original_context_length)
+        require_positive(beta_fast=beta_fast, beta_slow=beta_slow, attention_factor=attention_factor)
+        if beta_fast < beta_slow or self.theta <= 1:
+            raise ZooError(
+                f"YaRN needs beta_fast ({beta_fast}) >= beta_slow ({beta_slow}) and theta ({self.theta}) > 1."
+            )
+        self.factor, self.truncate, self.gain = factor, truncate, attention_factor or yarn_gain(factor)
+        # Where the blend starts and ends, as shares of the channels.
+        self.blend = [
+            math.log(original_context_length / (2 * math.pi * turns), self.theta) for turns in (beta_fast, beta_slow)
+        ]
+
+    def _stretch(self, frequencies: Tensor) -> Tensor:
+        pairs = len(frequencies)
+        start, end = (share * pairs for share in self.blend)
+        if self.truncate:
+            start, end = math.floor(start), math.ceil(end)
+        start, end = max(start, 0), min(end, 2 * pairs - 1)  # the authors' bound, which trained weights rely on
+        slowed = (torch.arange(pairs, device=frequencies.device) - start) / (end - start or 1e-3)
+        return torch.lerp(frequencies, frequencies / self.factor, slowed.clamp(0, 1))
+
+
+def yarn_gain(factor: float, weight: float = 1.0) -> float:
+    """YaRN's factor on queries and keys. DeepSeek calls the weight mscale."""
+    return 1 + weight * math.log(max(factor, 1)) / 10
+
+
+@register
+class ALiBiPositions(Positions):
+    """Lowers each score in proportion to the distance, with a fixed slope for each head.
+
+    From "Train Short, Test Long" (Press et al., 2022).
+    """
+
+    def __init__(self, d_model: int, context_length: int) -> None:
+        super().__init__()
+
+    def score_mod(self, n_heads: int) -> ScoreMod:
+        # The slopes of 2^k heads fall evenly to 1 / 256. Further heads take the slopes halfway between those.
+        regular = 2 ** int(math.log2(n_heads))
+
+        def lower(score: Tensor, head: Tensor, q_position: Tensor, k_position: Tensor) -> Tensor:
+            step = torch.where(head < regular, head + 1.0, head - regular + 0.5)
+            return score - torch.exp2(-8 * step / regular) * (q_position - k_position)
+
+        return lower

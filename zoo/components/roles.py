@@ -117,6 +117,7 @@ class Decoder(Part):
     # Set when the model meets its tokenizer, in `zoo.load` or in training:
     used_vocab_size: int | None = None  # ids from here up only round the vocabulary up, and are never sampled
     start_token: int | None = None  # what an empty prompt starts from
+    family: str | None = None  # the Hugging Face model_type that it was read as, which an export prefers
     _call: partial[Self]  # as it was made; FSDP2 changes an instance's class
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:

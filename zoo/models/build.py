@@ -3,31 +3,42 @@
 from collections.abc import Callable
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
 from zoo.components.roles import Decoder
 from zoo.errors import ZooError, locate
 from zoo.registry import Description, find, resolve
 
+_LAYER_BYTES = 20_000  # of the Python objects of a layer, however small its weights
+
 
 def build(description: Description) -> Decoder:
-    """A model with fresh weights, once they are known to fit into memory."""
-    import psutil  # only training needs it
-
-    needed, present = weight_bytes(description), psutil.virtual_memory().total
-    if needed > present:
-        raise ZooError(
-            f"The model's weights alone need {needed / 1e9:,.1f} GB, and this machine has {present / 1e9:,.1f} GB of "
-            "memory. Lower d_model, n_layers or another size under model.net."
-        )
+    """A model with fresh weights."""
+    require_room(description, advice="Lower d_model, n_layers or another size under model.net.")
     return _construct(description)
 
 
-def build_with_weights(description: Description, weights: dict[str, Tensor]) -> Decoder:
-    with torch.random.fork_rng(devices=[]), _SkipDraws():
+def build_empty(description: Description, dtype: torch.dtype = torch.float32) -> Decoder:
+    """A model whose parameters are yet to be filled. They never take up memory in another dtype."""
+
+    def recast(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        if parameter.dtype is torch.float32 is not dtype:
+            parameter.data = torch.empty_like(parameter, dtype=dtype)
+
+    require_room(description, dtype)
+    with torch.random.fork_rng(devices=[]), _SkipDraws(), register_module_parameter_registration_hook(recast):
         net = _construct(description)
+    return net if dtype is torch.float32 else net.to(dtype)  # its buffers too
+
+
+def build_with_weights(
+    description: Description, weights: dict[str, Tensor], dtype: torch.dtype = torch.float32
+) -> Decoder:
+    net = build_empty(description, dtype)
     try:
         net.load_state_dict(weights)
     except RuntimeError as error:
@@ -44,20 +55,34 @@ def skeleton(description: Description) -> Decoder:
         return _construct(description)
 
 
+def require_room(description: Description, dtype: torch.dtype = torch.float32, advice: str = "") -> None:
+    """Refuse a model whose weights alone exceed this machine's memory."""
+    depth = description.get("init_args", {}).get("n_layers")
+    needed = weight_bytes(description) * dtype.itemsize // 4 + (_LAYER_BYTES * depth if isinstance(depth, int) else 0)
+    present = psutil.virtual_memory().total
+    if needed > present:
+        if not advice and dtype is torch.float32 and needed / 2 < present:
+            advice = "In bfloat16 they take half."
+        raise ZooError(
+            f"The model's weights alone need {needed / 1e9:,.1f} GB, and this machine has {present / 1e9:,.1f} GB of "
+            f"memory. {advice}".rstrip()
+        )
+
+
 def weight_bytes(description: Description) -> int:
-    options = description["init_args"]
-    depth = options.get("n_layers")
-    if isinstance(depth, int) and depth > 1024:  # even a skeleton of millions of layers takes too long
-        half, whole = (weight_bytes(description | {"init_args": options | {"n_layers": n}}) for n in (120, 240))
-        return whole + (whole - half) * (depth - 240) // 120
+    """In fp32. It is 0 for a model that cannot be built without values, or at all: building it will tell."""
+    options = description.get("init_args", {})
+    depth, pattern = options.get("n_layers"), options.get("blocks")
+    sample = 12 * (len(pattern) if isinstance(pattern, list) and pattern else 1)
+    if isinstance(depth, int) and depth > max(1024, 2 * sample):  # even a skeleton of millions of layers takes too long
+        one, two = (weight_bytes(description | {"init_args": options | {"n_layers": n}}) for n in (sample, 2 * sample))
+        return one + (two - one) * (depth - sample) // sample
     try:
         return sum(parameter.nbytes for parameter in skeleton(description).parameters())
     except ZooError as error:
         if "overflow" in str(error).lower():
             raise ZooError("The model's weights need more than 9 billion GB. Lower its sizes.") from None
-        if "meta" in str(error).lower():  # a part that reads values as it is built cannot be weighed beforehand
-            return 0
-        raise
+        return 0
 
 
 def _construct(description: Description) -> Decoder:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from zoo.components.block import TransformerDecoderBlock
 from zoo.components.cache import KVCache
 from zoo.components.context import Context
-from zoo.components.head import Head
+from zoo.components.head import Head, ScaledHead
 from zoo.components.norms import LayerNorm
 from zoo.components.positions import LearnedPositions
 from zoo.components.roles import Block, BlockSlot, Decoder, Norm, NormSlot, Positions, PositionsSlot
@@ -38,6 +38,9 @@ class GPT(Decoder):
         positions: How the model learns where a token stands.
         norm: The norm before the head.
         tie_head: Whether the head shares the embedding's weights.
+        embedding_scale: A factor on the token embeddings.
+        logit_scale: A factor on the logits.
+        logit_cap: A bound that tanh then keeps the logits within.
         dropout: The rate on the embeddings and on what each block adds to the stream.
         init: How the weights are drawn.
         activation_checkpointing: Whether blocks are computed again in the backward pass, to save memory.
@@ -57,6 +60,9 @@ class GPT(Decoder):
         positions: PositionsSlot = LearnedPositions,
         norm: NormSlot = LayerNorm,
         tie_head: bool = True,
+        embedding_scale: float = 1.0,
+        logit_scale: float = 1.0,
+        logit_cap: float | None = None,
         dropout: float = 0.0,
         init: Init = "gpt2",
         activation_checkpointing: bool = False,
@@ -64,13 +70,14 @@ class GPT(Decoder):
         super().__init__()
         require_positive(vocab_size=vocab_size, d_model=d_model, n_layers=n_layers, context_length=context_length)
         require_positive(n_heads=n_heads, d_ff=d_ff)
+        require_positive(embedding_scale=embedding_scale, logit_scale=logit_scale, logit_cap=logit_cap)
         require_within(0, 1, dropout=dropout)
         if blocks and describe(block) != describe(TransformerDecoderBlock):
             raise ZooError("blocks takes the place of block, so set only one of the two.")
         if blocks and len(blocks) > n_layers:
             raise ZooError(f"blocks lists {len(blocks)} blocks, but n_layers is only {n_layers}.")
         self.vocab_size, self.context_length = vocab_size, context_length
-        self.activation_checkpointing = activation_checkpointing
+        self.embedding_scale, self.activation_checkpointing = embedding_scale, activation_checkpointing
 
         slots = islice(cycle(blocks or [block]), n_layers)
         self.embedding = nn.Embedding(vocab_size, d_model)
@@ -78,7 +85,8 @@ class GPT(Decoder):
         self.dropout = nn.Dropout(0.0)
         self.blocks = nn.ModuleList(fill(Block, slot, d_model, n_heads, d_ff or 4 * d_model) for slot in slots)
         self.norm = fill(Norm, norm, d_model)
-        self.head = Head(d_model, vocab_size)
+        is_plain = logit_scale == 1 and logit_cap is None
+        self.head = Head(d_model, vocab_size) if is_plain else ScaledHead(d_model, vocab_size, logit_scale, logit_cap)
         if tie_head:
             self.head.weight = self.embedding.weight
         for module in self.modules():
@@ -88,7 +96,8 @@ class GPT(Decoder):
 
     def embed(self, tokens: Tensor, context: Context) -> Tensor:
         """What the first block reads, (B, T, d_model)."""
-        return self.positions.embed(self.embedding(tokens), context)
+        x = self.embedding(tokens)
+        return self.positions.embed(x if self.embedding_scale == 1 else x * self.embedding_scale, context)
 
     def layers(self) -> Iterable[nn.Module]:
         """The blocks in the order in which they are applied."""

@@ -1,0 +1,110 @@
+"""Other ways to wire a mixer, a feed-forward network and their norms to the residual stream."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from zoo.components.attention import MultiHeadAttention
+from zoo.components.block import TransformerDecoderBlock
+from zoo.components.context import Context
+from zoo.components.norms import LayerNorm
+from zoo.components.roles import Attention, AttentionSlot, Block, Norm, NormSlot
+from zoo.errors import require_positive
+from zoo.registry import fill, register
+
+
+@register
+class ParallelDecoderBlock(TransformerDecoderBlock):
+    """The attention and the feed-forward network read the same input, and both add to it.
+
+    From "GPT-NeoX-20B" (Black et al., 2022).
+    """
+
+    def forward(self, x: Tensor, context: Context | None = None, *, attention_mask: Tensor | None = None) -> Tensor:
+        context = self._context(x, context, attention_mask)
+        mixed = self.attn(context.call(self.ln1, x), context)
+        transformed = context.call(self.mlp, context.call(self.ln2, x))
+        return x + self.dropout(mixed) + self.dropout(transformed)
+
+
+@register
+class SandwichDecoderBlock(TransformerDecoderBlock):
+    """Normalises what each branch puts out, as well as what it reads.
+
+    From "CogView" (Ding et al., 2021), as Gemma 2 has it.
+    """
+
+    def __init__(self, d_model: int, n_heads: int, d_ff: int, *, norm: NormSlot = LayerNorm, **parts: Any) -> None:
+        super().__init__(d_model, n_heads, d_ff, norm=norm, **parts)
+        self.attn_out_norm, self.mlp_out_norm = fill(Norm, norm, d_model), fill(Norm, norm, d_model)
+
+    def forward(self, x: Tensor, context: Context | None = None, *, attention_mask: Tensor | None = None) -> Tensor:
+        context = self._context(x, context, attention_mask)
+        mixed = self.attn(context.call(self.ln1, x), context)
+        x = x + self.dropout(context.call(self.attn_out_norm, mixed.to(x.dtype)))
+        transformed = context.call(self.mlp, context.call(self.ln2, x))
+        return x + self.dropout(context.call(self.mlp_out_norm, transformed.to(x.dtype)))
+
+
+@register
+class OutputNormDecoderBlock(TransformerDecoderBlock):
+    """Normalises what each branch puts out, in place of what it reads.
+
+    From "Swin Transformer V2" (Liu et al., 2022), as OLMo 2 has it.
+    """
+
+    def forward(self, x: Tensor, context: Context | None = None, *, attention_mask: Tensor | None = None) -> Tensor:
+        context = self._context(x, context, attention_mask)
+        mixed = self.attn(x, context)
+        x = x + self.dropout(context.call(self.ln1, mixed.to(x.dtype)))
+        transformed = context.call(self.mlp, x)
+        return x + self.dropout(context.call(self.ln2, transformed.to(x.dtype)))
+
+
+@register
+class ScaledDecoderBlock(TransformerDecoderBlock):
+    """The pre-norm block with a constant factor on what each branch adds.
+
+    From "Tensor Programs VI" (Yang et al., 2023), as Granite has it.
+
+    Args:
+        residual_scale: The factor. The paper makes it proportional to 1 / sqrt(n_layers).
+    """
+
+    def __init__(self, d_model: int, n_heads: int, d_ff: int, *, residual_scale: float = 0.5, **parts: Any) -> None:
+        super().__init__(d_model, n_heads, d_ff, **parts)
+        require_positive(residual_scale=residual_scale)
+        self.residual_scale = residual_scale
+
+    def forward(self, x: Tensor, context: Context | None = None, *, attention_mask: Tensor | None = None) -> Tensor:
+        context = self._context(x, context, attention_mask)
+        mixed = self.attn(context.call(self.ln1, x), context)
+        x = x.add(self.dropout(mixed), alpha=self.residual_scale)
+        transformed = context.call(self.mlp, context.call(self.ln2, x))
+        return x.add(self.dropout(transformed), alpha=self.residual_scale)
+
+
+@register
+class MixerBlock(Block):
+    """A norm and a mixer, with no feed-forward network.
+
+    From "Mamba: Linear-Time Sequence Modeling with Selective State Spaces" (Gu and Dao, 2023).
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        n_heads: int,
+        d_ff: int,
+        *,
+        norm: NormSlot = LayerNorm,
+        attn: AttentionSlot = MultiHeadAttention,
+    ) -> None:
+        super().__init__()
+        self.ln1 = fill(Norm, norm, d_model)
+        self.attn = fill(Attention, attn, d_model, n_heads)
+        self.dropout = nn.Dropout(0.0)  # the model sets the rate
+
+    def forward(self, x: Tensor, context: Context | None = None, *, attention_mask: Tensor | None = None) -> Tensor:
+        context = context or Context.of(x, attention_mask, training=self.training)
+        return x + self.dropout(self.attn(context.call(self.ln1, x), context))
