@@ -131,7 +131,7 @@ def test_the_presets_export(preset, corpus, zoo_command):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (partial(zoo.GPT, positions=zoo.RotaryPositions), "gpt2 cannot have positions = RotaryPositions"),
+        (partial(zoo.GPT, positions=zoo.ALiBiPositions), "cannot have .*positions = ALiBiPositions"),
         (partial(zoo.GPT, block=block_of(attn=partial(zoo.GroupedQueryAttention, window=4))), "window = 4"),
         (partial(zoo.GPT, block=block_of(attn=partial(zoo.GroupedQueryAttention, qk_norm=True))), "qk_norm = True"),
         (partial(zoo.GPT, block=block_of(attn=partial(zoo.GroupedQueryAttention, n_kv_heads=1))), "n_kv_heads = 1"),
@@ -154,8 +154,8 @@ def test_what_no_family_can_express_is_refused(make, message):
         (gpt2, {"activation_function": "silu"}, "activation_function = 'silu'"),
         (gpt2, {"n_layer": 1}, r"holds the weight h\.1"),
         (gpt2, {"n_layer": 3}, r"lacks the weight h\.2"),
-        (llama, {"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
-        (llama, {"rope_scaling": {"type": "linear", "factor": 2.0}}, "linear"),
+        (llama, {"rope_parameters": {"rope_type": "longrope"}}, "LongRoPE changes earlier positions"),
+        (llama, {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic scaling changes earlier positions"),
         (llama, {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         (llama, {"tie_word_embeddings": True}, "head differs"),
         (llama, {"hidden_size": None}, "lacks 'hidden_size'"),

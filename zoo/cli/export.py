@@ -1,18 +1,24 @@
 """`zoo export`."""
 
 from zoo.cli.arguments import SOURCE, Parser
+from zoo.io.dtypes import float_dtype
 from zoo.io.export import export
 from zoo.io.loading import load
 
 
 def parser() -> Parser:
-    parser = Parser("export", "SOURCE FOLDER", "zoo export runs/mine my-model")
+    parser = Parser("export", "SOURCE FOLDER [options]", "zoo export runs/mine my-model")
     parser.add_argument("source", metavar="SOURCE", help=SOURCE)
     parser.add_argument("folder", metavar="FOLDER", help="a new or empty folder")
+    parser.add_argument("--dtype", default="float32", metavar="T", help="float32 (the default), bfloat16 or float16")
+    parser.add_argument("--family", metavar="NAME", help="the model_type to write, where several express the model")
     return parser
 
 
 def main(argv: list[str]) -> None:
     args = parser().parse(argv)
-    export(*load(args.source), args.folder)
-    print(f"Wrote {args.folder}. In transformers: AutoModelForCausalLM.from_pretrained({args.folder!r})")
+    dtype = float_dtype(args.dtype, "--dtype")
+    family = export(*load(args.source, dtype=dtype), args.folder, dtype=dtype, family=args.family)
+    print(
+        f"Wrote {args.folder}, a {family} model. In transformers: AutoModelForCausalLM.from_pretrained({args.folder!r})"
+    )

@@ -5,13 +5,11 @@ import sys
 import torch
 
 from zoo.cli.arguments import SOURCE, Parser
-from zoo.errors import ZooError, require_choice
+from zoo.errors import ZooError
 from zoo.hardware import best_device
 from zoo.inference.text import printable, stream
+from zoo.io.dtypes import float_dtype
 from zoo.io.loading import load
-
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_DTYPES |= {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def parser() -> Parser:
@@ -32,12 +30,12 @@ def parser() -> Parser:
 
 def main(argv: list[str]) -> None:
     args = parser().parse(argv)
-    require_choice("--dtype", args.dtype, _DTYPES)
+    dtype = float_dtype(args.dtype, "--dtype")
     if any("\ud800" <= character <= "\udfff" for character in args.prompt):
         raise ZooError("--prompt holds bytes that are not UTF-8 text.")
     device = _device(args.device)
-    net, tokenizer = load(args.source)
-    net.to(device, _DTYPES[args.dtype])
+    net, tokenizer = load(args.source, dtype=dtype)
+    net.to(device)
     sampling = {name: getattr(args, name) for name in ("top_k", "top_p", "seed", "stop")}
     pieces = stream(net, tokenizer, args.prompt, args.max_new_tokens, args.temperature, **sampling)
     first = next(pieces, "")  # so that a refusal leaves stdout empty

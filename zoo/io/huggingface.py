@@ -1,79 +1,76 @@
 """Building our model from a Hugging Face folder or hub name."""
 
-from pathlib import Path
+import json
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
-from torch import Tensor
 
 from zoo.components.roles import Decoder
-from zoo.data.tokenizers import LibraryTokenizer, Tokenizer
+from zoo.data.tokenizers import LibraryTokenizer, Tokenizer, rebuild
 from zoo.errors import ZooError
 from zoo.files import read_json
 from zoo.hub import fetch
-from zoo.io.families import FAMILIES, Family, their_keys
-from zoo.models.build import build_with_weights, skeleton
-from zoo.registry import Description, describe
+from zoo.io.families import FAMILIES
+from zoo.io.families.family import Config, Family
+from zoo.io.weights import StoredWeights
+from zoo.models.build import build_empty, require_room, skeleton
+from zoo.registry import Description
 
 
-def read(source: str) -> tuple[Decoder, Tokenizer]:
-    config = read_json(_need(source, "config.json"))
+def read(source: str, dtype: torch.dtype = torch.float32) -> tuple[Decoder, Tokenizer]:
+    if not (file := fetch(source, "config.json")):
+        raise ZooError(f"{source} has no config.json.")
+    config = read_json(file)
     try:
-        if config.get("model_type") not in FAMILIES:
-            raise ZooError(f"the family {config.get('model_type')!r} is not supported, only {' and '.join(FAMILIES)}.")
-        if config.get("quantization_config"):
-            raise ZooError("quantization_config is not supported. Use the model's unquantised weights.")
-        family = FAMILIES[config["model_type"]]
-        description = describe(family.to_model(config))
+        family, description = understand(config)
+        require_room(description, dtype)  # before any weight is downloaded
     except ZooError as error:
         raise ZooError(f"{source}: {error}") from None
+    sizes = description["init_args"]
+    tokenizer = _tokenizer(source, sizes["vocab_size"])
+    weights = StoredWeights(source, family, sizes["n_layers"])
+    weights.require_fit(skeleton(description))
+    net = build_empty(description, dtype)
+    weights.copy_into(net)
+    net.family = family.name
+    return net, tokenizer
+
+
+def understand(config: Config) -> tuple[Family, Description]:
+    """The family of a config.json, and the description of its language model."""
+    try:
+        family, text = _text_model(config)
+        for key in ("quantization_config", "quantization", "compression_config"):
+            if config.get(key) or text.get(key):
+                raise ZooError(f"{key} is not supported. Use the model's unquantised weights.")
+        return family, family.describe(text)
     except KeyError as error:
-        raise ZooError(f"{source}: config.json lacks {error}.") from None
-    except (TypeError, AttributeError) as error:
-        raise ZooError(f"{source}: config.json holds a value of the wrong type ({error}).") from None
-    tokenizer = LibraryTokenizer.open(source, keep_start=True)
-    if tokenizer.vocab_size > (rows := description["init_args"]["vocab_size"]):
-        raise ZooError(f"{source}: the tokenizer has {tokenizer.vocab_size} ids, but the model only {rows}.")
-    return build_with_weights(description, _our_weights(source, family, description)), tokenizer
+        raise ZooError(f"config.json lacks {error}.") from None
+    except ZooError:
+        raise
+    except (TypeError, AttributeError, ValueError, ArithmeticError) as error:
+        raise ZooError(f"config.json holds a value of the wrong type or size ({error}).") from None
 
 
-def _need(source: str, name: str) -> Path:
-    if file := fetch(source, name):
-        return file
-    raise ZooError(f"{source} has no {name}." + (" Only safetensors weights are read." if "safet" in name else ""))
+def _text_model(config: Config) -> tuple[Family, Config]:
+    name = config["model_type"]
+    for family in FAMILIES.values():
+        if name == family.name:
+            return family, config
+        if name and name == family.multimodal:  # the head belongs to the outer model
+            tied = {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}
+            return family, (config.get("text_config") or {}) | tied
+    raise ZooError(f"the family {name!r} is not supported, only {', '.join(sorted(FAMILIES))}.")
 
 
-def _tensors(source: str) -> dict[str, Tensor]:
-    names = ["model.safetensors"]
-    if not fetch(source, names[0]) and (index := fetch(source, "model.safetensors.index.json")):
-        names = sorted(set(read_json(index).get("weight_map", {}).values()))
-    tensors: dict[str, Tensor] = {}
-    for name in names:
-        try:
-            tensors |= load_file(_need(source, name))
-        except SafetensorError as error:
-            raise ZooError(f"{source}: {name} is damaged ({error}). Copy or download it again.") from None
-    return tensors
-
-
-def _our_weights(source: str, family: Family, description: Description) -> dict[str, Tensor]:
-    theirs = {key.removeprefix(family.prefix): value for key, value in _tensors(source).items()}
-    if description["init_args"]["tie_head"]:  # the file holds either or both
-        pair = [their_keys(family, key)[0] for key in ("embedding.weight", "head.weight")]
-        present = [theirs[key] for key in pair if key in theirs]
-        if len(present) == 2 and not torch.equal(*present):
-            raise ZooError(f"{source}: tie_word_embeddings is true, but the head differs from the embedding.")
-        theirs |= dict.fromkeys(pair, present[0]) if present else {}
-
-    weights = {}
-    for key in skeleton(description).state_dict():
-        names = their_keys(family, key)
-        if missing := [name for name in names if name not in theirs]:
-            raise ZooError(f"{source} lacks the weight {missing[0]}, which its config.json calls for.")
-        parts = [theirs.pop(name) for name in names]
-        value = parts[0] if len(parts) == 1 else torch.cat(parts)
-        weights[key] = value.t() if family.transposed and key.startswith("blocks.") else value
-    if unknown := [key for key in theirs if not key.endswith(family.stale)]:
-        raise ZooError(f"{source} holds the weight {unknown[0]}, for which a {family.architecture} has no place.")
-    return weights
+def _tokenizer(source: str, rows: int) -> Tokenizer:
+    """The source's tokenizer, less any special token beyond the embedding, such as Gemma 3's for images."""
+    tokenizer: Tokenizer = LibraryTokenizer.open(source, keep_start=True)
+    size = tokenizer.vocab_size
+    if size > rows > tokenizer.end_of_text:
+        described = tokenizer.describe()
+        parts = json.loads(described["json"])
+        parts["added_tokens"] = [one for one in parts["added_tokens"] if one["id"] < rows or not one["special"]]
+        tokenizer = rebuild(described | {"json": json.dumps(parts)})
+    if tokenizer.vocab_size > rows:
+        raise ZooError(f"{source}: the tokenizer has {size} ids, but the model only {rows}.")
+    return tokenizer

@@ -2,27 +2,31 @@
 
 from pathlib import Path
 
+import torch
+
 from zoo.components.roles import Decoder
 from zoo.data.tokenizers import Tokenizer, first_token
 from zoo.errors import ZooError
 from zoo.io import checkpoint, huggingface
+from zoo.io.dtypes import float_dtype
 from zoo.plugins import load_plugins
 
 
-def load(source: str | Path) -> tuple[Decoder, Tokenizer]:
-    """A model and its tokenizer, on the CPU, in fp32 and in eval mode.
+def load(source: str | Path, *, dtype: torch.dtype | str = torch.float32) -> tuple[Decoder, Tokenizer]:
+    """A model and its tokenizer, on the CPU and in eval mode.
 
     Example:
         net, tokenizer = zoo.load("distilbert/distilgpt2")
 
     Args:
-        source: A run folder, a `.ckpt` file, or a Hugging Face folder or hub name of the GPT-2 or Llama family.
+        source: A run folder, a `.ckpt` file, or a Hugging Face folder or hub name.
+        dtype: That of the weights, such as `torch.bfloat16` or "bfloat16".
     """
     load_plugins()
-    file = checkpoint_in(source)
-    net, tokenizer = checkpoint.unpack(checkpoint.read(file)) if file else huggingface.read(str(source))
+    file, dtype = checkpoint_in(source), float_dtype(dtype)
+    net, tokenizer = checkpoint.unpack(checkpoint.read(file)) if file else huggingface.read(str(source), dtype)
     net.used_vocab_size, net.start_token = tokenizer.vocab_size, first_token(tokenizer)
-    return net.eval(), tokenizer
+    return (net if dtype is torch.float32 else net.to(dtype)).eval(), tokenizer
 
 
 def checkpoint_in(source: str | Path) -> Path | None:

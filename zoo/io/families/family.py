@@ -1,0 +1,123 @@
+"""What a family consists of, and helpers for reading its config.json."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, get_args
+
+from zoo.components.roles import BlockSlot
+from zoo.errors import ZooError
+from zoo.io.families.settings import Settings
+from zoo.io.families.table import Table
+from zoo.models.gpt import GPT
+from zoo.registry import Description, Part, describe, options
+
+Config = dict[str, Any]
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+
+# Theirs and ours. An export writes the first of their names that fits.
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "relu": "relu",
+    "relu2": "relu2",
+}
+
+_MAX_LAYERS = 10_000  # a family lists its layers one by one, before the model's size is known
+
+
+@dataclass(frozen=True)
+class Family:
+    """One `model_type` of transformers, as a GPT of our parts.
+
+    Args:
+        name: The `model_type`.
+        architecture: The class that transformers opens it with.
+        to_model: The GPT that a config.json describes. It refuses an option that our parts cannot express.
+        to_config: The config.json nearest to a GPT's settings. It checks nothing: an export reads the result back and
+            compares, and takes an error to mean that the model is of another family.
+        table: Their names for the weights of a GPT from `to_model`, but for embedding and head. See `table.py`.
+        defaults: What transformers assumes where config.json is silent.
+        prefix: What comes before each name in the table. Some files leave it out.
+        embedding: Their name for the embedding.
+        head: Their name for the head, which has no prefix.
+        skipped: A regular expression for tensors in their files that are no part of the language model. In it,
+            `{n_layers}` stands for the depth.
+        multimodal: The `model_type` of a model that holds this one under `text_config`.
+        irrelevant: Ends of our dotted options that do not change this family's logits, such as "mlp.balance_loss".
+    """
+
+    name: str
+    architecture: str
+    to_model: Callable[[Config], partial[GPT]]
+    to_config: Callable[[Settings], Config]
+    table: Callable[[Any], Table]
+    defaults: Config = field(default_factory=dict)
+    prefix: str = "model."
+    embedding: str = "embed_tokens"
+    head: str = "lm_head"
+    skipped: str = r"\.rotary_emb\.inv_freq$"
+    multimodal: str | None = None
+    irrelevant: tuple[str, ...] = ()
+
+    def describe(self, config: Config) -> Description:
+        """The description of the model in a config.json."""
+        config = self.defaults | config
+        if (depth := config.get("num_hidden_layers", 0)) > _MAX_LAYERS:
+            raise ZooError(f"num_hidden_layers is {depth:,}, and the limit is {_MAX_LAYERS:,}.")
+        require(config, "is_causal", True, None)
+        require(config, "per_layer_config", None, {})
+        return describe(self.to_model(config))
+
+
+def require(config: Config, key: str, *supported: Any) -> Any:
+    """The value of an option, of which we support only some. The first of those is the default."""
+    value = config.get(key, supported[0])
+    if value not in supported:
+        raise ZooError(f"{key} = {value!r} is not supported, only {' or '.join(map(repr, supported))}.")
+    return value
+
+
+def activation(config: Config, key: str, part: type[Part]) -> Any:
+    """Our name for their activation, if the part offers it."""
+    offered = get_args(options(part)["activation"].annotation)
+    return _ACTIVATIONS[require(config, key, *(theirs for theirs, ours in _ACTIVATIONS.items() if ours in offered))]
+
+
+def activation_name(ours: str) -> str:
+    return next(theirs for theirs, name in _ACTIVATIONS.items() if name == ours)
+
+
+def per_layer(config: Config, key: str, default: Callable[[int], Any], supported: Sequence[Any]) -> list[Any]:
+    """A list with an entry for each layer, such as `layer_types`. Older files leave it to a rule, `default(layer)`."""
+    depth = config["num_hidden_layers"]
+    values = config.get(key) or [default(layer) for layer in range(depth)]
+    if len(values) < depth:
+        raise ZooError(f"{key} has {len(values)} entries, but num_hidden_layers is {depth}.")
+    return [require({key: value}, key, *supported) for value in values[:depth]]
+
+
+def windows(config: Config, slides: Callable[[int], bool]) -> list[int | None]:
+    """Each layer's window, by `layer_types` or else by the family's rule for which layers have one."""
+    kinds = per_layer(config, "layer_types", lambda layer: SLIDING if slides(layer) else FULL, (FULL, SLIDING))
+    if SLIDING in kinds and not config.get("sliding_window"):
+        raise ZooError(f"layer_types has {SLIDING!r}, but no sliding_window is in use.")
+    return [config["sliding_window"] if kind == SLIDING else None for kind in kinds]
+
+
+def windows_config(net: Settings) -> Config:
+    """The reverse of `windows`."""
+    kinds = [SLIDING if layer["attn.window"] else FULL for layer in net.layers]
+    return {"sliding_window": net["block.attn.window"], "layer_types": kinds}
+
+
+def pattern(blocks: Sequence[BlockSlot]) -> dict[str, Any]:
+    """A GPT's `block`, if the layers are alike, or else its `blocks`: the shortest pattern that repeats to these."""
+    described = [describe(block) for block in blocks]
+    period = next((n for n in range(1, len(blocks)) if described[n:] == described[:-n]), len(blocks))
+    return {"block": blocks[0]} if period == 1 else {"blocks": list(blocks[:period])}
