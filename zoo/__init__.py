@@ -12,6 +12,7 @@ from zoo.components.block import TransformerDecoderBlock
 from zoo.components.cache import KVCache
 from zoo.components.context import Context
 from zoo.components.conv_block import ConvDecoderBlock
+from zoo.components.experts import ClampedMixtureOfExperts, MixtureOfExperts
 from zoo.components.feedforward import MLP, GatedMLP, SwiGLU
 from zoo.components.latent_attention import LatentAttention
 from zoo.components.norms import LayerNorm, RMSNorm, ZeroCenteredRMSNorm
@@ -25,7 +26,11 @@ from zoo.components.positions import (
     YaRNRotaryPositions,
 )
 from zoo.components.recurrence import look_back, recur
+from zoo.components.recurrent.convolution import GatedShortConv
+from zoo.components.recurrent.delta_net import GatedDeltaNet
+from zoo.components.recurrent.mamba2 import Mamba2
 from zoo.components.roles import Attention, Block, Decoder, FeedForward, Norm, Positions
+from zoo.components.routers import Router, SigmoidRouter, SoftmaxRouter
 from zoo.components.terms import collect
 from zoo.components.wirings import (
     MixerBlock,
@@ -48,13 +53,16 @@ __all__ = [
     "ALiBiPositions",
     "Attention",
     "Block",
+    "ClampedMixtureOfExperts",
     "Context",
     "ConvDecoderBlock",
     "Decoder",
     "DifferentialAttention",
     "FeedForward",
     "FullNormAttention",
+    "GatedDeltaNet",
     "GatedMLP",
+    "GatedShortConv",
     "GroupedQueryAttention",
     "KVCache",
     "LatentAttention",
@@ -63,7 +71,9 @@ __all__ = [
     "LinearRotaryPositions",
     "Llama3RotaryPositions",
     "LoopedGPT",
+    "Mamba2",
     "MixerBlock",
+    "MixtureOfExperts",
     "MultiHeadAttention",
     "NGramGPT",
     "NoPositions",
@@ -74,9 +84,12 @@ __all__ = [
     "Positions",
     "RMSNorm",
     "RotaryPositions",
+    "Router",
     "SandwichDecoderBlock",
     "ScaledDecoderBlock",
+    "SigmoidRouter",
     "SinkAttention",
+    "SoftmaxRouter",
     "SwiGLU",
     "TransformerDecoderBlock",
     "YaRNRotaryPositions",

@@ -6,12 +6,14 @@ import textwrap
 from zoo.cli.arguments import Parser
 from zoo.cli.yaml_files import presets
 from zoo.components.roles import Attention, Block, Decoder, FeedForward, Norm, Positions
+from zoo.components.routers import Router
 from zoo.registry import PARTS, Part, names, options
 
 SLOTS: dict[type[Part], str] = {
     Block: "model.net.block",
     Attention: "model.net.block.attn",
     FeedForward: "model.net.block.mlp",
+    Router: "model.net.block.mlp.router",
     Norm: "model.net.block.norm",
     Positions: "model.net.positions",
     Decoder: "model.net",

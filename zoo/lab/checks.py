@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from zoo.components.block import TransformerDecoderBlock
 from zoo.components.cache import KVCache
+from zoo.components.experts import MixtureOfExperts
 from zoo.components.head import IGNORE
 from zoo.components.positions import RotaryPositions
 from zoo.components.roles import Attention, Block, Decoder, FeedForward, Norm, Positions, accepts, description_of
+from zoo.components.routers import Router
 from zoo.errors import ZooError, locate
 from zoo.models.build import build_with_weights
 from zoo.models.gpt import GPT
@@ -65,6 +67,7 @@ def host(part: Any) -> partial[Any]:
         Block: {"block": part},
         Attention: {"block": partial(TransformerDecoderBlock, attn=part), "positions": RotaryPositions},
         FeedForward: {"block": partial(TransformerDecoderBlock, mlp=part)},
+        Router: {"block": partial(TransformerDecoderBlock, mlp=partial(MixtureOfExperts, router=part))},
         Norm: {"block": partial(TransformerDecoderBlock, norm=part), "norm": part},
     }
     return partial(GPT, **_SIZES | slots[role])

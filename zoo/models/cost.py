@@ -2,9 +2,16 @@
 
 from torch import nn
 
+from zoo.components.experts import MixtureOfExperts
 from zoo.components.roles import Attention
 from zoo.models.gpt import GPT
 from zoo.registry import Part
+
+
+def parameter_counts(net: nn.Module) -> tuple[int, int]:
+    """All parameters, and the active ones: all but those of the experts that a token leaves unused."""
+    total = sum(parameter.numel() for parameter in net.parameters())
+    return total, total - sum(part.idle_parameters() for part in net.modules() if isinstance(part, MixtureOfExperts))
 
 
 def flops_per_token(net: nn.Module, seq_len: int) -> float:

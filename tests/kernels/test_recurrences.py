@@ -1,0 +1,106 @@
+"""The chunked recurrences against their definitions, gradients included."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+from zoo.kernels import chunks
+from zoo.kernels.delta_rule import delta_rule, recurrent_delta_rule
+from zoo.kernels.scan import recurrent_scan, scan
+
+DECAYS = {
+    "none": torch.zeros,
+    "mild": lambda *shape: -0.1 * torch.rand(shape),
+    "strong": lambda *shape: -30 * torch.rand(shape),
+    "sudden": lambda *shape: torch.where(torch.rand(shape) < 0.1, -1e4, -0.01),  # a long memory right after a wipe
+}
+
+
+def delta_inputs(length, decay):
+    q, k = F.normalize(torch.randn(2, 2, length, 3, 8), dim=-1)
+    beta = (3 * torch.rand(2, length, 3) - 0.5).clamp(0, 2)  # often at either end
+    return [torch.randn(2, 3, 8, 5), q, k, torch.randn(2, length, 3, 5), DECAYS[decay](2, length, 3), beta]
+
+
+def scan_inputs(length, decay):
+    b, c = torch.randn(2, 2, length, 2, 8)
+    return [torch.randn(2, 6, 5, 8), torch.randn(2, length, 6, 5), b, c, DECAYS[decay](2, length, 6)]
+
+
+KERNELS = pytest.mark.parametrize(
+    ("chunked", "plain", "make"),
+    [(delta_rule, recurrent_delta_rule, delta_inputs), (scan, recurrent_scan, scan_inputs)],
+    ids=["delta_rule", "scan"],
+)
+
+
+def results(kernel, inputs, dtype, device="cpu"):
+    """The output, the last state, and the gradient of every input."""
+    inputs = [x.detach().to(device, dtype).requires_grad_() for x in inputs]
+    outputs, generator = kernel(*inputs), torch.Generator().manual_seed(0)
+    upstream = [torch.randn(x.shape, generator=generator).to(x) for x in outputs]
+    return [x.double().cpu() for x in (*outputs, *torch.autograd.grad(outputs, inputs, upstream))]
+
+
+def assert_near(got, wanted, tolerance):
+    for ours, theirs in zip(got, wanted, strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * max(theirs.abs().max().item(), 1))
+
+
+@KERNELS
+@pytest.mark.parametrize("decay", DECAYS)
+@pytest.mark.parametrize("length", [1, 2, 37, 64, 65, 150])
+def test_chunks_equal_steps(chunked, plain, make, decay, length):
+    inputs = make(length, decay)
+    wanted = results(plain, inputs, torch.float64)
+    assert_near(results(chunked, inputs, torch.float64), wanted, 1e-11)
+    assert_near(results(chunked, inputs, torch.float32), wanted, 1e-4)
+
+
+@KERNELS
+def test_the_state_passes_between_spans(chunked, plain, make, monkeypatch):
+    monkeypatch.setattr(chunks, "_SPAN", 64)
+    inputs = make(129, "mild")
+    assert_near(results(chunked, inputs, torch.float64), results(plain, inputs, torch.float64), 1e-11)
+
+
+def test_one_key_reflected_again_and_again_stays_exact():
+    """The hardest triangular system, and the one that tracking parity needs."""
+    inputs = delta_inputs(200, "none")
+    inputs[2], inputs[5] = inputs[2][:, :1].expand(-1, 200, -1, -1), torch.full((2, 200, 3), 2.0)
+    assert_near(results(delta_rule, inputs, torch.float32), results(recurrent_delta_rule, inputs, torch.float64), 2e-4)
+
+
+@KERNELS
+@pytest.mark.parametrize("length", [1, 70])
+def test_autocast_changes_nothing(chunked, plain, make, length):
+    inputs = make(length, "mild")
+    with torch.autocast("cpu", torch.bfloat16):
+        got = chunked(*inputs)
+    torch.testing.assert_close(got, chunked(*inputs), rtol=0, atol=0)
+
+
+@KERNELS
+def test_the_compiler_traces_both_passes(chunked, plain, make):
+    inputs = make(70, "mild")
+    compiled = torch.compile(chunked, fullgraph=True, backend="aot_eager")
+    assert_near(results(compiled, inputs, torch.float32), results(plain, inputs, torch.float64), 1e-4)
+
+
+@KERNELS
+def test_the_work_is_linear_in_the_length(chunked, plain, make):
+    def flops(length):
+        with FlopCounterMode(display=False) as counter:
+            results(chunked, make(length, "mild"), torch.float32)
+        return counter.get_total_flops()
+
+    assert flops(512) == 4 * flops(128) > 0
+
+
+@pytest.mark.gpu
+@KERNELS
+@pytest.mark.parametrize("decay", DECAYS)
+def test_chunks_equal_steps_on_cuda(chunked, plain, make, decay):
+    inputs = make(150, decay)
+    assert_near(results(chunked, inputs, torch.float32, "cuda"), results(plain, inputs, torch.float64), 1e-4)

@@ -1,0 +1,135 @@
+"""Feed-forward networks in which each token uses a few of many experts."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from zoo.components.context import Context
+from zoo.components.feedforward import SwiGLU
+from zoo.components.roles import FeedForward
+from zoo.components.routers import Router, RouterSlot, SoftmaxRouter, relative_load
+from zoo.errors import ZooError, require_positive
+from zoo.kernels.grouped import grouped_linear
+from zoo.kernels.linear import Linear
+from zoo.registry import fill, register
+
+
+@register
+class MixtureOfExperts(FeedForward):
+    """Sends each token to a few SwiGLU experts and adds up their weighted outputs (Shazeer et al., 2017).
+
+    No token is dropped. It logs `max_load`: the busiest expert's tokens in a sequence, as a multiple of an even share.
+
+    Args:
+        n_experts: Experts to choose from.
+        top_k: Experts that each token uses.
+        d_expert: An expert's hidden width. By default d_ff / top_k, so that a token costs what it does in SwiGLU.
+        router: What chooses the experts and keeps their load even.
+        d_shared: The hidden width of the shared experts together, which every token uses too; none by default.
+        shared_gate: Whether a learned sigmoid gate scales the shared experts' output. d_shared is then d_expert by
+            default.
+        bias: Whether the experts' projections have biases.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        d_ff: int,
+        *,
+        n_experts: int = 8,
+        top_k: int = 2,
+        d_expert: int | None = None,
+        router: RouterSlot = SoftmaxRouter,
+        d_shared: int | None = None,
+        shared_gate: bool = False,
+        bias: bool = False,
+    ) -> None:
+        super().__init__()
+        require_positive(n_experts=n_experts, top_k=top_k, d_expert=d_expert, d_shared=d_shared)
+        if top_k > n_experts:
+            raise ZooError(f"top_k ({top_k}) cannot be more than n_experts ({n_experts}).")
+        d_expert = d_expert or max(d_ff // top_k, 1)
+        d_shared = d_shared or (d_expert if shared_gate else None)
+        self.n_experts, self.top_k, self.d_expert, self.d_shared = n_experts, top_k, d_expert, d_shared
+        self.router = fill(Router, router, d_model, n_experts, top_k)
+        self.gate_up_proj = StackedLinear(n_experts, d_model, 2 * d_expert, bias)
+        self.down_proj = StackedLinear(n_experts, d_expert, d_model, bias)
+        self.shared = SwiGLU(d_model, d_shared, bias=bias) if d_shared else None
+        self.shared_gate = Linear(d_model, 1, bias=False) if shared_gate else None
+
+        self.output_projections = ("down_proj", "shared.down_proj") if d_shared else ("down_proj",)
+        kinds = {"gate_up_proj.weight": "stacked", "down_proj.weight": "stacked"}
+        if bias:
+            kinds |= {"gate_up_proj.bias": "no_decay", "down_proj.bias": "no_decay"}
+        if shared_gate:
+            kinds["shared_gate"] = "router"
+        self.parameter_kinds = kinds
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        weights, chosen = self.router(x, context)
+        if self.training:
+            context.log("max_load", relative_load(chosen, self.n_experts, context).amax(-1))
+        y = self._mix(x.flatten(0, 1), weights.flatten(), chosen.flatten()).view(x.shape).to(x.dtype)
+        if self.shared is None:
+            return y
+        shared = self.shared(x)
+        return y + (shared if self.shared_gate is None else shared * self.shared_gate(x).sigmoid())
+
+    def activate(self, gate: Tensor, up: Tensor) -> Tensor:
+        """An expert's hidden layer, from its two projections."""
+        return F.silu(gate) * up
+
+    def _mix(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+        """Make one row for each pair of a token and an expert, sorted so that an expert's rows lie together."""
+        experts, order = chosen.sort(stable=True)
+        tokens = order // self.top_k
+        ends = torch.searchsorted(experts, torch.arange(self.n_experts, device=x.device), right=True, out_int32=True)
+        gate, up = self.gate_up_proj(x.index_select(0, tokens), experts, ends).chunk(2, dim=-1)
+        rows = self.down_proj(self.activate(gate, up), experts, ends) * weights[order, None]
+        return rows.new_zeros(x.shape).index_add_(0, tokens, rows)
+
+    def idle_parameters(self) -> int:
+        """The parameters of the experts that one token leaves unused."""
+        stacked = sum(p.numel() for layer in (self.gate_up_proj, self.down_proj) for p in layer.parameters())
+        return stacked // self.n_experts * (self.n_experts - self.top_k)
+
+    def flops(self, seq_len: int) -> float:
+        return 2 * (sum(p.numel() for p in self.parameters()) - self.idle_parameters())
+
+
+@register
+class ClampedMixtureOfExperts(MixtureOfExperts):
+    """Experts with the bounded activation of gpt-oss (OpenAI, 2025), whose linear half is offset by 1.
+
+    Args:
+        limit: The bound on both projections. The gate is bounded from above alone.
+        sharpness: The factor inside the gate's sigmoid. At 1.702 the gate is close to GELU.
+    """
+
+    def __init__(
+        self, d_model: int, d_ff: int, *, limit: float = 7.0, sharpness: float = 1.702, **options: Any
+    ) -> None:
+        super().__init__(d_model, d_ff, **options)
+        require_positive(limit=limit, sharpness=sharpness)
+        self.limit, self.sharpness = limit, sharpness
+
+    def activate(self, gate: Tensor, up: Tensor) -> Tensor:
+        gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+        return gate * torch.sigmoid(self.sharpness * gate) * (up + 1)
+
+
+class StackedLinear(nn.Module):
+    """A linear layer for each expert. They are one parameter, so an idle expert has a gradient too, as DDP needs."""
+
+    def __init__(self, n_experts: int, d_in: int, d_out: int, bias: bool) -> None:
+        super().__init__()
+        bound = d_in**-0.5  # as in nn.Linear
+        self.weight = nn.Parameter(torch.empty(n_experts, d_out, d_in).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.zeros(n_experts, d_out)) if bias else None
+
+    def forward(self, rows: Tensor, experts: Tensor, ends: Tensor) -> Tensor:
+        """`experts` holds each row's expert, in ascending order, and `ends` where each expert's rows end."""
+        y = grouped_linear(rows, self.weight, ends)
+        return y if self.bias is None else y + self.bias.index_select(0, experts).to(y.dtype)

@@ -1,0 +1,90 @@
+"""What the chunked recurrences share: cutting a sequence into chunks, and the decays within a chunk.
+
+Within a chunk a recurrence is a few matrix products, much like attention. Only the state passes between chunks.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Recurrence = Callable[..., tuple[Tensor, Tensor]]  # (state, *inputs) -> (y, state)
+
+CHUNK_SIZE = 64  # tokens
+_SPAN = 1024  # tokens at a time, so that a long input's temporaries are small enough for the allocator to reuse
+
+
+def run_in_chunks(chunked: Recurrence, plain: Recurrence, state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """Run a recurrence in the state's dtype: `plain` for one token, and otherwise `chunked`.
+
+    The inputs are (B, T, heads) or (B, T, heads, D). `chunked` gets them as (chunks, B * heads, size, 1 or D), and the
+    state as (B * heads, ...).
+    """
+    inputs = tuple(x.to(state.dtype) for x in inputs)
+    with no_autocast(state):
+        if inputs[0].size(1) == 1:
+            return plain(state, *inputs)
+        carried, outputs = state.flatten(0, 1), []
+        for span in zip(*(x.split(_SPAN, dim=1) for x in inputs), strict=True):
+            batch, length = span[0].shape[:2]
+            y, carried = chunked(carried, *(_to_chunks(x, min(length, CHUNK_SIZE)) for x in span))
+            outputs.append(_from_chunks(y, batch, length))
+    return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0], carried.reshape(state.shape)
+
+
+def no_autocast(x: Tensor) -> AbstractContextManager:
+    """A state sums thousands of small updates, which half precision would lose."""
+    return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
+
+
+def _to_chunks(x: Tensor, size: int) -> Tensor:
+    """Zeros fill the last chunk. Such tokens neither decay the state nor write to it."""
+    if x.dim() == 3:
+        x = x[..., None]
+    if missing := -x.size(1) % size:
+        x = F.pad(x, (0, 0, 0, 0, 0, missing))
+    return x.unflatten(1, (-1, size)).permute(1, 0, 3, 2, 4).contiguous().flatten(1, 2)
+
+
+def _from_chunks(x: Tensor, batch: int, length: int) -> Tensor:
+    x = x.unflatten(1, (batch, -1)).permute(1, 0, 3, 2, 4).flatten(1, 2)
+    return x if x.size(1) == length else x[:, :length]
+
+
+class Decays(NamedTuple):
+    """The share of a value that survives, within one chunk."""
+
+    between: Tensor  # (..., size, size): from token j to token i, and zero where j is later than i
+    from_start: Tensor  # (..., size, 1): from the chunk's start to each token
+    to_end: Tensor  # (..., size, 1): from each token to the chunk's end
+    whole: Tensor  # (..., 1, 1): over the whole chunk
+
+
+def decays(log_decay: Tensor) -> Decays:
+    """The decays of chunks whose tokens each multiply the state by exp(`log_decay`), which is (..., size, 1)."""
+    floor = _log_floor(log_decay)
+    total = log_decay.clamp(min=floor).cumsum(-2)
+    between = (total - total.mT).clamp_(floor, 0).exp_().tril_()
+    from_start = total.clamp(min=floor).exp()
+    to_end = (total[..., -1:, :] - total).clamp(min=floor).exp()
+    return Decays(between, from_start, to_end, from_start[..., -1:, :])
+
+
+def log_decay_gradient(log_decay: Tensor, d_token_scale: Tensor, d_end_scale: Tensor) -> Tensor:
+    """The gradient of `log_decay`, with no pass over the pairs of tokens.
+
+    To decay at one token is to scale the outputs from there on and the chunk's last state, and to unscale the values
+    written from there on. `d_token_scale`, (..., size, 1), is each token's `y . d_y - value . d_value`, and
+    `d_end_scale`, (..., 1, 1), is the last state's `state . d_state`.
+    """
+    gradient = d_token_scale.flip(-2).cumsum(-2).flip(-2) + d_end_scale
+    return gradient.masked_fill(log_decay < _log_floor(log_decay), 0)
+
+
+def _log_floor(like: Tensor) -> float:
+    """A decay below this is lost in rounding. Going lower would cost precision, and give slow subnormal numbers."""
+    return math.log(torch.finfo(like.dtype).eps) - 4

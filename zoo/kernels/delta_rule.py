@@ -1,0 +1,106 @@
+"""The gated delta rule (Yang, Kautz and Hatamizadeh, 2024), token by token and in chunks.
+
+Each head's state is a matrix that maps keys to values. A token decays it, corrects what it predicts for the token's
+key, and reads it with the query. Both functions take and return:
+
+    state            (B, heads, key_dim, value_dim); the work is done in its dtype
+    q, k             (B, T, heads, key_dim); keys have a norm of at most 1
+    v, the output    (B, T, heads, value_dim)
+    log_decay, beta  (B, T, heads); log_decay is at most 0, and beta between 0 and 2
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from zoo.kernels.chunks import Decays, decays, log_decay_gradient, no_autocast, run_in_chunks
+
+
+def recurrent_delta_rule(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The definition, one token at a time."""
+    outputs = []
+    for t in range(q.size(1)):
+        query, key, value = q[:, t, :, None], k[:, t, :, None], v[:, t, :, None]  # rows
+        state = state * log_decay[:, t, :, None, None].exp()
+        error = value - key @ state
+        state = torch.addcmul(state, key.mT, beta[:, t, :, None, None] * error)
+        outputs.append(query @ state)
+    return torch.cat(outputs, dim=2).transpose(1, 2), state
+
+
+def delta_rule(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`recurrent_delta_rule` in chunks, equal to it up to rounding."""
+    return run_in_chunks(_ChunkedDeltaRule.apply, recurrent_delta_rule, state, q, k, v, log_decay, beta)
+
+
+class _ChunkedDeltaRule(torch.autograd.Function):
+    """The backward pass is written out, since with autograd's own a step takes 1.7 times as long.
+
+    A token's error depends on the errors before it. Within a chunk that is a triangular system, so its inverse gives
+    all of the chunk's errors from what the state at the chunk's start gets wrong.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        decay = decays(log_decay)
+        write = k * beta  # the key under which a token's error is stored
+        scores = (q @ write.mT).mul_(decay.between)
+        # Decays factor out of the inverse. Applying them afterwards keeps tiny numbers out of the solver.
+        identity = torch.eye(q.size(-2), dtype=q.dtype, device=q.device)
+        inverse = torch.linalg.solve_triangular(k @ write.mT, identity, upper=False, left=False, unitriangular=True)
+        inverse = inverse * decay.between
+        k_start, write_end = k * decay.from_start, write * decay.to_end
+
+        all_states, all_errors = [state], []
+        for i, whole in enumerate(decay.whole):
+            error = torch.bmm(inverse[i], torch.baddbmm(v[i], k_start[i], state, alpha=-1))
+            state = torch.baddbmm(state * whole, write_end[i].mT, error)
+            all_states.append(state)
+            all_errors.append(error)
+        states, errors = torch.stack(all_states), torch.stack(all_errors)
+
+        y = (scores @ errors).addcmul_(q @ states[:-1], decay.from_start)
+        ctx.save_for_backward(
+            q, k, v, log_decay, beta, y, write, scores, inverse, k_start, write_end, states, errors, *decay
+        )
+        return y, state
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_y: Tensor, d_state: Tensor) -> tuple[Tensor, ...]:
+        q, k, v, log_decay, beta, y, write, scores, inverse, k_start, write_end, states, errors, *rest = (
+            ctx.saved_tensors
+        )
+        decay = Decays(*rest)
+        with no_autocast(q):
+            d_y = d_y.contiguous()
+            d_read = d_y * decay.from_start
+            d_errors, d_starts = scores.mT @ d_y, q.mT @ d_read  # so far, only through the chunk's own outputs
+
+            all_d_ends, all_d_values = [], []
+            for i in reversed(range(q.size(0))):
+                all_d_ends.append(d_state)
+                d_value = torch.bmm(inverse[i].mT, torch.baddbmm(d_errors[i], write_end[i], d_state))
+                all_d_values.append(d_value)
+                d_state = torch.addcmul(d_starts[i], d_state, decay.whole[i])
+                d_state.baddbmm_(k_start[i].mT, d_value, alpha=-1)
+            d_ends, d_v = torch.stack(all_d_ends[::-1]), torch.stack(all_d_values[::-1])
+
+            d_scores = (d_y @ errors.mT).mul_(decay.between)
+            d_system = (d_v @ errors.mT).mul_(decay.between).tril_(-1).neg_()
+            d_q = (d_read @ states[:-1].mT).add_(d_scores @ write)
+            d_write = (d_scores.mT @ q).add_(d_system.mT @ k).addcmul_(errors @ d_ends.mT, decay.to_end)
+            d_k = (d_system @ write).addcmul_(d_v @ states[:-1].mT, decay.from_start, value=-1).addcmul_(d_write, beta)
+            d_beta = (d_write * k).sum(-1, keepdim=True)
+
+        d_token_scale = (y * d_y).addcmul_(v, d_v, value=-1).sum(-1, keepdim=True)
+        d_end_scale = (states[1:] * d_ends).sum((-2, -1), keepdim=True)
+        return d_state, d_q, d_k, d_v, log_decay_gradient(log_decay, d_token_scale, d_end_scale), d_beta
