@@ -125,8 +125,8 @@ class StackedLinear(nn.Module):
 
     def __init__(self, n_experts: int, d_in: int, d_out: int, bias: bool) -> None:
         super().__init__()
-        bound = d_in**-0.5  # as in nn.Linear
-        self.weight = nn.Parameter(torch.empty(n_experts, d_out, d_in).uniform_(-bound, bound))
+        self.weight = nn.Parameter(torch.empty(n_experts, d_out, d_in))
+        nn.init.uniform_(self.weight, -(d_in**-0.5), d_in**-0.5)  # as in nn.Linear
         self.bias = nn.Parameter(torch.zeros(n_experts, d_out)) if bias else None
 
     def forward(self, rows: Tensor, experts: Tensor, ends: Tensor) -> Tensor:

@@ -109,12 +109,13 @@ def write_weights(net: Any, family: Family, folder: Path, dtype: torch.dtype) ->
     views = {family.prefix + name: view for name, view in _table(net, family, ()).items()}
     if not _is_tied(net):
         views[f"{family.head}.weight"] = net.head.weight
-    sizes = {name: view.shape.numel() * dtype.itemsize for name, view in views.items()}
+    dtypes = {name: torch.float32 if name.endswith(family.in_fp32) else dtype for name in views}
+    sizes = {name: view.shape.numel() * dtypes[name].itemsize for name, view in views.items()}
     shards = _shards(sizes)
     files: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         path = folder / (f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else _SINGLE)
-        _save({name: views[name].contiguous().to("cpu", dtype, copy=True) for name in names}, path)
+        _save({name: views[name].contiguous().to("cpu", dtypes[name], copy=True) for name in names}, path)
         files |= dict.fromkeys(names, path.name)
     if len(shards) > 1:
         write_json(folder / _INDEX, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files})

@@ -4,18 +4,26 @@
 """
 
 from zoo.io.families import (
+    deepseek_v3,
     gemma2,
     gemma3_text,
     gpt2,
     gpt_neox,
+    gpt_oss,
     granite,
+    lfm2,
     llama,
+    mamba2,
     mistral,
+    mixtral,
     olmo2,
     olmo3,
     phi3,
     qwen2,
     qwen3,
+    qwen3_5_text,
+    qwen3_moe,
+    qwen3_next,
     smollm3,
 )
 from zoo.io.families.family import Family
@@ -37,5 +45,13 @@ FAMILIES: dict[str, Family] = {
         smollm3,
         phi3,
         granite,
+        mixtral,
+        qwen3_moe,
+        qwen3_5_text,
+        qwen3_next,
+        lfm2,
+        gpt_oss,
+        deepseek_v3,
+        mamba2,
     )
 }

@@ -49,7 +49,8 @@ class Family:
         skipped: A regular expression for tensors in their files that are no part of the language model. In it,
             `{n_layers}` stands for the depth.
         multimodal: The `model_type` of a model that holds this one under `text_config`.
-        irrelevant: Ends of our dotted options that do not change this family's logits, such as "mlp.balance_loss".
+        irrelevant: Ends of our dotted options that do not change this family's logits, such as "router.balance_loss".
+        in_fp32: Ends of their names for the tensors that an export keeps in fp32, whatever its dtype.
     """
 
     name: str
@@ -64,6 +65,7 @@ class Family:
     skipped: str = r"\.rotary_emb\.inv_freq$"
     multimodal: str | None = None
     irrelevant: tuple[str, ...] = ()
+    in_fp32: tuple[str, ...] = ()
 
     def describe(self, config: Config) -> Description:
         """The description of the model in a config.json."""
@@ -81,6 +83,11 @@ def require(config: Config, key: str, *supported: Any) -> Any:
     if value not in supported:
         raise ZooError(f"{key} = {value!r} is not supported, only {' or '.join(map(repr, supported))}.")
     return value
+
+
+def given(**values: Any) -> Config:
+    """The values that are not None. One for a part that the model lacks is left to transformers' default."""
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def activation(config: Config, key: str, part: type[Part]) -> Any:

@@ -43,7 +43,7 @@ class Interleaved:
             view.copy_(piece)
 
     def contiguous(self) -> Tensor:
-        return torch.cat(self._grouped(), self.dim + 1).flatten(self.dim, self.dim + 1)
+        return torch.cat(self._grouped(), self.dim + 1).flatten(self.dim, self.dim + 1).contiguous()
 
     def _grouped(self) -> list[Tensor]:
         return [part.unflatten(self.dim, (self.groups, -1)) for part in self.parts]

@@ -1,0 +1,37 @@
+# A small DeepSeek-V3: latent attention, a shared expert, and routing balanced by a bias.
+model:
+  net:
+    d_model: 128
+    n_heads: 4
+    n_layers: 2
+    context_length: 64
+    d_ff: 176
+    positions: RotaryPositions
+    norm: RMSNorm
+    blocks:
+      - norm: RMSNorm
+        attn: &latent
+          class_path: LatentAttention
+          kv_rank: 32  # the cache holds these and rotary_dim numbers for each token, not 256
+          rotary_dim: 16
+          q_rank: 64
+          norm: {class_path: RMSNorm, eps: 1.0e-6}
+        mlp: SwiGLU  # the first layers are dense
+      - norm: RMSNorm
+        attn: *latent
+        mlp:
+          class_path: MixtureOfExperts
+          n_experts: 16  # the real one uses 8 of 256
+          top_k: 3
+          d_expert: 40
+          d_shared: 40  # an expert that every token uses
+          router: {class_path: SigmoidRouter, n_groups: 4, top_groups: 2, scale: 2.5}
+  muon_lr: 0.03
+  lr: 0.006
+  momentum: 0.9
+data:
+  global_batch_size: 32
+trainer:
+  max_steps: 400
+  val_check_interval: 200
+  gradient_clip_val: 1.0

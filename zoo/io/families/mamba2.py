@@ -1,0 +1,94 @@
+"""Mamba-2: a stack of state space mixers, with neither attention, MLPs nor positions."""
+
+import math
+from functools import partial
+from typing import Any
+
+from zoo.components.norms import RMSNorm
+from zoo.components.positions import NoPositions
+from zoo.components.recurrent.mamba2 import Mamba2
+from zoo.components.wirings import MixerBlock
+from zoo.errors import ZooError
+from zoo.io.families.family import Config, Family, require
+from zoo.io.families.settings import Settings
+from zoo.io.families.table import Table
+from zoo.models.gpt import GPT
+
+_SIZES = {
+    "vocab_size": "vocab_size",
+    "d_model": "hidden_size",
+    "n_heads": "num_heads",
+    "n_layers": "num_hidden_layers",
+    "context_length": "max_position_embeddings",
+    "tie_head": "tie_word_embeddings",
+}
+_MIXER = {
+    "head_dim": "head_dim",
+    "state_size": "state_size",
+    "n_groups": "n_groups",
+    "kernel_size": "conv_kernel",
+    "bias": "use_bias",
+    "conv_bias": "use_conv_bias",
+    "eps": "layer_norm_epsilon",
+}
+_DEFAULTS = {
+    "max_position_embeddings": 131_072,  # they have no such limit, and keep ours as an unknown key
+    "tie_word_embeddings": False,
+    "head_dim": 64,
+    "expand": 2,
+    "state_size": 128,
+    "n_groups": 8,
+    "conv_kernel": 4,
+    "use_bias": False,
+    "use_conv_bias": True,
+    "layer_norm_epsilon": 1e-5,
+}
+
+
+def to_model(config: Config) -> partial[GPT]:
+    require(config, "hidden_act", "silu", "swish")
+    require(config, "rms_norm", True)
+    require(config, "time_step_limit", [0, math.inf], [0, {"__float__": "Infinity"}])
+    if config["num_heads"] * config["head_dim"] != config["expand"] * config["hidden_size"]:
+        raise ZooError("num_heads x head_dim must equal expand x hidden_size.")
+    norm = partial(RMSNorm, eps=config["layer_norm_epsilon"])
+    mixer = partial(Mamba2, **{ours: config[theirs] for ours, theirs in _MIXER.items()})
+    sizes = {ours: config[theirs] for ours, theirs in _SIZES.items()}
+    return partial(GPT, **sizes, block=partial(MixerBlock, norm=norm, attn=mixer), norm=norm, positions=NoPositions)
+
+
+def to_config(net: Settings) -> Config:
+    return {
+        **{theirs: net[ours] for ours, theirs in _SIZES.items()},
+        **{theirs: net[f"block.attn.{ours}"] for ours, theirs in _MIXER.items()},
+        "expand": net["n_heads"] * net["block.attn.head_dim"] // net["d_model"],
+    }
+
+
+def table(net: Any) -> Table:
+    return {"layers": [{"norm": block.ln1, "mixer": _mixer(block.attn)} for block in net.blocks], "norm_f": net.norm}
+
+
+def _mixer(mixer: Any) -> Table:
+    return {
+        "in_proj": mixer.in_proj,
+        "conv1d": mixer.conv,
+        "dt_bias": mixer.decay.step_bias,
+        "A_log": mixer.decay.log_rate,
+        "D": mixer.skip,
+        "norm.weight": mixer.gain,
+        "out_proj": mixer.out_proj,
+    }
+
+
+FAMILY = Family(
+    "mamba2",
+    "Mamba2ForCausalLM",
+    to_model,
+    to_config,
+    table,
+    _DEFAULTS,
+    prefix="backbone.",
+    embedding="embeddings",
+    irrelevant=("d_ff",),
+)

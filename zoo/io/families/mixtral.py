@@ -1,0 +1,92 @@
+"""Mixtral: Mistral with experts in place of the MLP. The other families with experts are made of its pieces."""
+
+from functools import partial
+from typing import Any
+
+from zoo.components.experts import MixtureOfExperts
+from zoo.components.roles import FeedForwardSlot
+from zoo.components.routers import SoftmaxRouter
+from zoo.io.families import llama
+from zoo.io.families.family import Config, Family, require
+from zoo.io.families.settings import Settings
+from zoo.io.families.table import Either, Table
+from zoo.models.gpt import GPT
+
+BALANCING = ("router.balance_loss", "router.bias_rate")  # which matter only in training
+
+_DEFAULTS = llama.DEFAULTS | {
+    "num_key_value_heads": 8,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1_000_000.0,
+    "sliding_window": None,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+    "router_aux_loss_coef": 0.001,
+}
+
+
+def router(config: Config, **options: Any) -> partial[SoftmaxRouter]:
+    return partial(SoftmaxRouter, balance_loss=config["router_aux_loss_coef"], **options)
+
+
+def experts(config: Config, cls: type[MixtureOfExperts] = MixtureOfExperts, **options: Any) -> FeedForwardSlot:
+    """Experts as wide as the MLP would be, unless `options` says otherwise."""
+    require(config, "hidden_act", "silu", "swish")
+    if "n_experts" not in options:
+        options["n_experts"] = config.get("num_experts", config["num_local_experts"])
+    return partial(cls, **{"top_k": config["num_experts_per_tok"], "d_expert": config["intermediate_size"]} | options)
+
+
+def to_model(config: Config) -> partial[GPT]:
+    attn = llama.attention(config, bias=False, window=config["sliding_window"])
+    return llama.model(config, [llama.block(config, attn, mlp=experts(config, router=router(config)))])
+
+
+def experts_config(net: Settings) -> Config:
+    return {
+        "intermediate_size": net["block.mlp.d_expert"],
+        "num_local_experts": net["block.mlp.n_experts"],
+        "num_experts_per_tok": net["block.mlp.top_k"],
+        "router_aux_loss_coef": net["block.mlp.router.balance_loss"],
+    }
+
+
+def to_config(net: Settings) -> Config:
+    return llama.common_config(net) | experts_config(net) | {"sliding_window": net["block.attn.window"]}
+
+
+def separate(mlp: Any, gate: str, up: str, down: str) -> Table:
+    """Each expert under its number, as in published files."""
+    return [
+        dict(zip((f"{gate}.weight", f"{up}.weight", f"{down}.weight"), (*first.chunk(2), second), strict=True))
+        for first, second in zip(mlp.gate_up_proj.weight.detach(), mlp.down_proj.weight.detach(), strict=True)
+    ]
+
+
+def stacked(mlp: Any) -> Table:
+    """As transformers holds the experts in memory, and can also save them."""
+    return {"gate_up_proj": mlp.gate_up_proj.weight, "down_proj": mlp.down_proj.weight}
+
+
+def _layer(block: Any) -> Table:
+    mlp = block.mlp
+    rest = {
+        "input_layernorm": block.ln1,
+        "self_attn": llama.attention_table(block.attn),
+        "post_attention_layernorm": block.ln2,
+    }
+    return Either(
+        rest | {"block_sparse_moe": {"gate": mlp.router, "experts": separate(mlp, "w1", "w3", "w2")}},
+        rest | {"mlp": {"gate": mlp.router, "experts": stacked(mlp)}},
+    )
+
+
+FAMILY = Family(
+    "mixtral",
+    "MixtralForCausalLM",
+    to_model,
+    to_config,
+    partial(llama.table, layer=_layer),
+    _DEFAULTS,
+    irrelevant=("d_ff", *BALANCING),
+)
