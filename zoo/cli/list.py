@@ -2,6 +2,7 @@
 
 import inspect
 import textwrap
+from pathlib import Path
 
 from zoo.cli.arguments import Parser
 from zoo.cli.yaml_files import presets
@@ -29,9 +30,15 @@ def main(argv: list[str]) -> None:
     for role, slot in SLOTS.items():
         print(f"{'Models' if role is Decoder else role.__name__} (--{slot} NAME)")
         print(*(entry(PARTS[name]) for name in names(role)), sep="\n", end="\n\n")
-    print("Presets (--config NAME)")
-    for name, path in presets().items():
-        print(f"  {name:25} {path.read_text('utf-8').splitlines()[0].removeprefix('# ')}")
+    gallery = {name: path for name, path in presets().items() if name.startswith("tiny_")}
+    others = {name: path for name, path in presets().items() if name not in gallery}
+    print("Presets (--config NAME)", *map(preset_entry, others.values()), sep="\n", end="\n\n")
+    print("Gallery: each family at one small size (--config NAME)", *map(preset_entry, gallery.values()), sep="\n")
+
+
+def preset_entry(path: Path) -> str:
+    """A preset's name and the comment on its first line."""
+    return f"  {path.name:25} {path.read_text('utf-8').splitlines()[0].removeprefix('# ')}"
 
 
 def entry(cls: type[Part]) -> str:

@@ -1,0 +1,24 @@
+# A small OLMo 2: norms on what each branch puts out, and on queries and keys.
+model:
+  net:
+    d_model: 128
+    n_heads: 4
+    n_layers: 2
+    context_length: 64
+    d_ff: 176
+    positions: RotaryPositions
+    norm: RMSNorm
+    block:
+      class_path: OutputNormDecoderBlock  # the branches read the stream as it is
+      norm: RMSNorm
+      attn: {class_path: FullNormAttention, n_kv_heads: 2}  # one norm over the queries of all heads, one over the keys
+      mlp: SwiGLU
+  muon_lr: 0.03
+  lr: 0.006
+  momentum: 0.9
+data:
+  global_batch_size: 32
+trainer:
+  max_steps: 400
+  val_check_interval: 200
+  gradient_clip_val: 1.0
