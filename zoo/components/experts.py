@@ -11,7 +11,7 @@ from zoo.components.feedforward import SwiGLU
 from zoo.components.roles import FeedForward
 from zoo.components.routers import Router, RouterSlot, SoftmaxRouter, relative_load
 from zoo.errors import ZooError, require_positive
-from zoo.kernels.grouped import grouped_linear
+from zoo.kernels.experts import Stack, run_experts, sort_routes
 from zoo.kernels.linear import Linear
 from zoo.registry import fill, register
 
@@ -71,24 +71,18 @@ class MixtureOfExperts(FeedForward):
         weights, chosen = self.router(x, context)
         if self.training:
             context.log("max_load", relative_load(chosen, self.n_experts, context).amax(-1))
-        y = self._mix(x.flatten(0, 1), weights.flatten(), chosen.flatten()).view(x.shape).to(x.dtype)
+        routes = sort_routes(weights.flatten(0, 1), chosen.flatten(0, 1), self.n_experts)
+        y = run_experts(x.flatten(0, 1), routes, self.gate_up_proj.stack, self.activate, self.down_proj.stack)
+        y = y.view(x.shape).to(x.dtype)
         if self.shared is None:
             return y
         shared = self.shared(x)
         return y + (shared if self.shared_gate is None else shared * self.shared_gate(x).sigmoid())
 
-    def activate(self, gate: Tensor, up: Tensor) -> Tensor:
-        """An expert's hidden layer, from its two projections."""
+    def activate(self, gate_up: Tensor) -> Tensor:
+        """An expert's hidden layer, from its two projections side by side."""
+        gate, up = gate_up.chunk(2, dim=-1)
         return F.silu(gate) * up
-
-    def _mix(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
-        """Make one row for each pair of a token and an expert, sorted so that an expert's rows lie together."""
-        experts, order = chosen.sort(stable=True)
-        tokens = order // self.top_k
-        ends = torch.searchsorted(experts, torch.arange(self.n_experts, device=x.device), right=True, out_int32=True)
-        gate, up = self.gate_up_proj(x.index_select(0, tokens), experts, ends).chunk(2, dim=-1)
-        rows = self.down_proj(self.activate(gate, up), experts, ends) * weights[order, None]
-        return rows.new_zeros(x.shape).index_add_(0, tokens, rows)
 
     def idle_parameters(self) -> int:
         """The parameters of the experts that one token leaves unused."""
@@ -115,7 +109,8 @@ class ClampedMixtureOfExperts(MixtureOfExperts):
         require_positive(limit=limit, sharpness=sharpness)
         self.limit, self.sharpness = limit, sharpness
 
-    def activate(self, gate: Tensor, up: Tensor) -> Tensor:
+    def activate(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
         gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
         return gate * torch.sigmoid(self.sharpness * gate) * (up + 1)
 
@@ -129,7 +124,6 @@ class StackedLinear(nn.Module):
         nn.init.uniform_(self.weight, -(d_in**-0.5), d_in**-0.5)  # as in nn.Linear
         self.bias = nn.Parameter(torch.zeros(n_experts, d_out)) if bias else None
 
-    def forward(self, rows: Tensor, experts: Tensor, ends: Tensor) -> Tensor:
-        """`experts` holds each row's expert, in ascending order, and `ends` where each expert's rows end."""
-        y = grouped_linear(rows, self.weight, ends)
-        return y if self.bias is None else y + self.bias.index_select(0, experts).to(y.dtype)
+    @property
+    def stack(self) -> Stack:
+        return Stack(self.weight, self.bias)

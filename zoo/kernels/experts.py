@@ -1,0 +1,94 @@
+"""Running each token through its experts: one expert at a time, or all at once in grouped products."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from zoo.kernels.linear import linear
+
+
+class Stack(NamedTuple):
+    """One linear layer of every expert."""
+
+    weight: Tensor  # (experts, out, in)
+    bias: Tensor | None  # (experts, out)
+
+
+class Routes(NamedTuple):
+    """Every pair of a token and one of its experts, sorted by expert."""
+
+    experts: Tensor  # (pairs,)
+    tokens: Tensor  # (pairs,)
+    weights: Tensor  # (pairs, 1)
+    ends: Tensor  # (experts,): where each expert's pairs end
+
+
+Activation = Callable[[Tensor], Tensor]
+
+
+def sort_routes(weights: Tensor, chosen: Tensor, n_experts: int) -> Routes:
+    """From a router's weights and choices, both (tokens, top_k)."""
+    experts, order = chosen.flatten().sort(stable=True)
+    ends = torch.searchsorted(experts, torch.arange(n_experts, device=chosen.device), right=True, out_int32=True)
+    weights = weights.flatten().to(torch.promote_types(weights.dtype, torch.float32))
+    return Routes(experts, order // chosen.size(1), weights[order, None], ends)
+
+
+def run_experts(x: Tensor, routes: Routes, first: Stack, activation: Activation, second: Stack) -> Tensor:
+    """For each token of `x`, (tokens, d_model), the weighted sum of its experts' outputs, in fp32 at least."""
+    if x.is_meta:  # where the groups have no sizes
+        return routes.weights.new_empty(x.shape)
+    run = grouped_experts if _suits_grouped_mm(x, second.weight) else looped_experts
+    return run(x, routes, first, activation, second)
+
+
+def looped_experts(x: Tensor, routes: Routes, first: Stack, activation: Activation, second: Stack) -> Tensor:
+    """The plain path, and the faster one on a CPU, where an expert's hidden layer stays in the cache."""
+    sizes = routes.ends.diff(prepend=routes.ends.new_zeros(1)).tolist()
+    used = list(range(len(sizes)))
+    if not torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        used = [expert for expert in used if sizes[expert]]  # in decoding, a few of hundreds
+        sizes = [sizes[expert] for expert in used]
+    groups = (part.split(sizes) for part in (x.index_select(0, routes.tokens), routes.tokens, routes.weights))
+
+    y = routes.weights.new_zeros(x.shape)
+    for rows, tokens, weights, up, down in zip(*groups, _unstack(first, used), _unstack(second, used), strict=True):
+        y.index_add_(0, tokens, linear(activation(linear(rows, *up)), *down) * weights)
+    return y
+
+
+def grouped_experts(x: Tensor, routes: Routes, first: Stack, activation: Activation, second: Stack) -> Tensor:
+    """`looped_experts` in two grouped products. The host never learns the groups' sizes, so it need not wait."""
+
+    def grouped_linear(rows: Tensor, stack: Stack) -> Tensor:
+        y = F.grouped_mm(rows, stack.weight.to(rows.dtype).mT, offs=routes.ends)
+        return y if stack.bias is None else y + stack.bias.index_select(0, routes.experts).to(y.dtype)
+
+    rows = x.index_select(0, routes.tokens).to(_compute_dtype(x))
+    rows = grouped_linear(activation(grouped_linear(rows, first)).to(rows.dtype), second)
+    return routes.weights.new_zeros(x.shape).index_add_(0, routes.tokens, rows * routes.weights)
+
+
+def _unstack(stack: Stack, experts: list[int]) -> list[tuple[Tensor, Tensor | None]]:
+    """These experts' weights and biases."""
+
+    def pick(stacked: Tensor) -> list[Tensor]:
+        # The gradient of one index is as large as the whole stack, so training unbinds it in one go.
+        return list(stacked.unbind()) if len(experts) == len(stacked) else [stacked[expert] for expert in experts]
+
+    biases = [None] * len(experts) if stack.bias is None else pick(stack.bias)
+    return list(zip(pick(stack.weight), biases, strict=True))
+
+
+def _suits_grouped_mm(x: Tensor, weight: Tensor) -> bool:
+    """torch's kernel takes bf16 on CUDA, with rows that are a multiple of 16 bytes long."""
+    return x.is_cuda and _compute_dtype(x) is torch.bfloat16 and weight.size(1) % 8 == weight.size(2) % 8 == 0
+
+
+def _compute_dtype(x: Tensor) -> torch.dtype:
+    """Autocast does not know the grouped product, so it is applied by hand."""
+    device = x.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
