@@ -39,12 +39,16 @@ from zoo.components.wirings import (
     SandwichDecoderBlock,
     ScaledDecoderBlock,
 )
+from zoo.data.sampler import Batch
 from zoo.inference.generation import generate
 from zoo.io.loading import load
 from zoo.lab.checks import check
 from zoo.models.gpt import GPT
 from zoo.models.looped import LoopedGPT
 from zoo.models.ngram import NGramGPT
+from zoo.objectives import MultiTokenPrediction, NextToken, Objective
+from zoo.optim import optimizers as _optimizers  # noqa: F401 (it registers those of torch)
+from zoo.optim.schedules import Cosine, Schedule, WarmupStableDecay
 from zoo.registry import register
 
 __all__ = [
@@ -52,10 +56,12 @@ __all__ = [
     "MLP",
     "ALiBiPositions",
     "Attention",
+    "Batch",
     "Block",
     "ClampedMixtureOfExperts",
     "Context",
     "ConvDecoderBlock",
+    "Cosine",
     "Decoder",
     "DifferentialAttention",
     "FeedForward",
@@ -75,9 +81,12 @@ __all__ = [
     "MixerBlock",
     "MixtureOfExperts",
     "MultiHeadAttention",
+    "MultiTokenPrediction",
     "NGramGPT",
+    "NextToken",
     "NoPositions",
     "Norm",
+    "Objective",
     "OutputGateAttention",
     "OutputNormDecoderBlock",
     "ParallelDecoderBlock",
@@ -87,11 +96,13 @@ __all__ = [
     "Router",
     "SandwichDecoderBlock",
     "ScaledDecoderBlock",
+    "Schedule",
     "SigmoidRouter",
     "SinkAttention",
     "SoftmaxRouter",
     "SwiGLU",
     "TransformerDecoderBlock",
+    "WarmupStableDecay",
     "YaRNRotaryPositions",
     "ZeroCenteredRMSNorm",
     "attend",

@@ -26,3 +26,8 @@ def peak_flops(device: torch.device) -> float | None:
     """The rate that MFU is measured against, or None for a device that is not listed."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
     return next((flops for known, flops in _PEAK_FLOPS.items() if known in name), None)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On the CPU, torch raises a plain RuntimeError, which only its text sets apart."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)

@@ -5,25 +5,36 @@ checkpoints both hold descriptions, and turning one back into a part looks up na
 """
 
 import inspect
+import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
+from itertools import takewhile
 from types import MappingProxyType
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast, get_args
 
+import numpy as np
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from zoo.errors import ZooError, suggest
 
 Description = dict[str, Any]
 
 
-class Part(nn.Module):
-    """The base of the roles, and what a part may declare of itself.
+class Component:
+    """What can be registered, apart from optimizers: a part of a model, a schedule or an objective."""
+
+    sizes: ClassVar[tuple[str, ...]] = ()  # what a role's constructor takes by position, ahead of its options
+    supplied: ClassVar[tuple[str, ...]] = ()  # keywords that are no options, since the trainer has settings for them
+
+
+class Part(Component, nn.Module):
+    """The base of a model's roles, and what a part may declare of itself.
 
     A declaration names the part's own modules or parameters, such as `"out"`, `"gate.bias"` or `"experts.*.down"`.
     """
 
-    sizes: ClassVar[tuple[str, ...]] = ()  # what a role's constructor takes by position, ahead of its options
     output_projections: tuple[str, ...] | None = None  # which write to the residual stream; by default the last Linear
     keeps_init: tuple[str, ...] = ()  # which the model's `init` leaves as the part made them
     parameter_kinds: Mapping[str, str] = MappingProxyType({})  # a name -> "stacked", "router" or "no_decay"
@@ -39,46 +50,69 @@ class Part(nn.Module):
 
 P = TypeVar("P", bound=Part)
 
-PARTS: dict[str, type[Part]] = {}
+C = TypeVar("C", bound=Component | Optimizer)
+
+PARTS: dict[str, type[Any]] = {}
+
+# A user's class may have the name of any other built-in, since it may be older than that one.
+_RESERVED = {"GPT", "LoopedGPT", "NGramGPT", "TransformerDecoderBlock", "ConvDecoderBlock", "MLP", "SwiGLU"}
+_RESERVED |= {"MultiHeadAttention", "GroupedQueryAttention", "LayerNorm", "RMSNorm"}
+_RESERVED |= {"NoPositions", "LearnedPositions", "RotaryPositions", "Llama3RotaryPositions"}
 
 
-def register(cls: type[P]) -> type[P]:
+def register(cls: type[C]) -> type[C]:
     """Make a part available under its class name, in YAML, on the command line and in checkpoints.
+
+    A built-in of the same name is then called `zoo.Name`.
 
     Example:
         @zoo.register
         class Gate(zoo.FeedForward):
             def __init__(self, d_model: int, d_ff: int, *, slope: float = 1.0) -> None: ...
     """
-    if not (isinstance(cls, type) and issubclass(cls, Part)):
-        roles = ", ".join(f"zoo.{role.__name__}" for role in Part.__subclasses__())
-        raise ZooError(f"{getattr(cls, '__name__', cls)} cannot be registered: it must subclass one of {roles}.")
-    if taken := PARTS.get(cls.__name__):
-        raise ZooError(f"The name {cls.__name__} is already registered, by {taken.__module__}. Rename your class.")
+    if not (isinstance(cls, type) and issubclass(cls, Component | Optimizer)):
+        roles = [role for role in (*Part.__subclasses__(), *Component.__subclasses__()) if role is not Part]
+        bases = ", ".join([*(f"zoo.{role.__name__}" for role in roles if is_built_in(role)), "torch.optim.Optimizer"])
+        raise ZooError(f"{getattr(cls, '__name__', cls)} cannot be registered: it must subclass one of {bases}.")
+    name, taken = cls.__name__, PARTS.get(cls.__name__)
+    if taken and (name in _RESERVED or not is_built_in(taken) or is_built_in(cls)):
+        raise ZooError(f"The name {name} is already registered, by {taken.__module__}. Rename your class.")
     _, *parameters = inspect.signature(cls.__init__).parameters.values()
-    for size, parameter in zip(cls.sizes, parameters, strict=False):
+    for size, parameter in zip(_sizes(cls), parameters, strict=False):
         if parameter.name != size and parameter.default is not parameter.empty:
             raise ZooError(
-                f"{cls.__name__} would get {size} as its {parameter.name}. "
-                f"Write its constructor as ({', '.join(cls.sizes)}, *, options)."
+                f"{name} would get {size} as its {parameter.name}. "
+                f"Write its constructor as ({', '.join(_sizes(cls))}, *, options)."
             )
-    PARTS[cls.__name__] = cls
+    if taken:
+        PARTS[f"zoo.{name}"] = taken
+    PARTS[name] = cls
     return cls
 
 
-def role_of(cls: type[Part]) -> type[Part]:
-    return next(base for base in cls.__mro__ if Part in base.__bases__)
+def _sizes(cls: type[Any]) -> tuple[str, ...]:
+    return ("params",) if issubclass(cls, Optimizer) else cls.sizes
+
+
+def _supplied(cls: type[Any]) -> tuple[str, ...]:
+    return ("lr", "weight_decay") if issubclass(cls, Optimizer) else cls.supplied
+
+
+def role_of(cls: type[Any]) -> type[Any]:
+    if issubclass(cls, Optimizer):
+        return Optimizer
+    return next(base for base in cls.__mro__ if Part in base.__bases__ or Component in base.__bases__)
 
 
 def is_built_in(cls: type) -> bool:
-    return cls.__module__.startswith("zoo.")
+    return cls.__module__.startswith(("zoo.", "torch.optim"))
 
 
-def names(role: type[Part] = Part) -> list[str]:
+def names(role: type[Any] = Part) -> list[str]:
     return [name for name, cls in PARTS.items() if issubclass(cls, role)]
 
 
-def find(name: str, role: type[Part] = Part) -> type[Part]:
+def find(name: str, role: type[Any] = object) -> type[Any]:
     if name not in PARTS:
         raise ZooError(
             f"No part named {name} is registered. {suggest(name, names(role))}\n"
@@ -101,7 +135,7 @@ def fill(role: type[P], slot: Callable[..., P] | str, *sizes: int) -> P:
     return slot(*sizes)
 
 
-def _require_role(cls: type[Part], role: type[Part]) -> None:
+def _require_role(cls: type[Any], role: type[Any]) -> None:
     if not issubclass(cls, role):
         raise ZooError(
             f"{cls.__name__} has the role {role_of(cls).__name__}, but this slot takes the role {role.__name__}: "
@@ -109,10 +143,30 @@ def _require_role(cls: type[Part], role: type[Part]) -> None:
         )
 
 
-def options(cls: type[Part]) -> dict[str, inspect.Parameter]:
-    """What a part's constructor takes after its sizes, with whatever `**kwargs` hands on to its base class."""
+def make(role: type[C], slot: Any, *sizes: Any, **supplied: Any) -> C:
+    """An optimizer, schedule or objective from a name, class, partial or description.
+
+    It gets those of the `supplied` keywords that its constructor takes.
+    """
+    factory = find(slot) if isinstance(slot, str) else resolve(slot)
+    cls, given = class_and_options(factory)
+    if not isinstance(cls, type):
+        raise ZooError(f"{slot!r} is no {role.__name__}. Pass a class, a functools.partial of one, or a name.")
+    _require_role(cls, role)
+    for name in given.keys() & supplied.keys():
+        raise ZooError(f"Set {name} on the LanguageModel, not on its {cls.__name__}.")
+    return cls(*sizes, **given, **{name: value for name, value in supplied.items() if name in keywords(cls)})
+
+
+def options(cls: type[Any]) -> dict[str, inspect.Parameter]:
+    """What a user can set on a part."""
+    return {name: parameter for name, parameter in keywords(cls).items() if name not in _supplied(cls)}
+
+
+def keywords(cls: type[Any]) -> dict[str, inspect.Parameter]:
+    """What a constructor takes after its sizes, with whatever `**kwargs` hands on to its base class."""
     found: dict[str, inspect.Parameter] = {}
-    for base in cls.__mro__[: cls.__mro__.index(Part)]:
+    for base in takewhile(lambda base: base not in (Component, Optimizer), cls.__mro__):
         if "__init__" in vars(base):
             _, *parameters = inspect.signature(vars(base)["__init__"], eval_str=True).parameters.values()
             named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
@@ -122,33 +176,60 @@ def options(cls: type[Part]) -> dict[str, inspect.Parameter]:
     return found
 
 
-def _is_size(parameter: inspect.Parameter, parameters: list[inspect.Parameter], cls: type[Part]) -> bool:
-    return parameter.kind is not parameter.KEYWORD_ONLY and parameters.index(parameter) < len(cls.sizes)
+def _is_size(parameter: inspect.Parameter, parameters: list[inspect.Parameter], cls: type[Any]) -> bool:
+    return parameter.kind is not parameter.KEYWORD_ONLY and parameters.index(parameter) < len(_sizes(cls))
+
+
+def class_and_options(factory: Any) -> tuple[Any, dict[str, Any]]:
+    if isinstance(factory, partial) and not factory.args:
+        return factory.func, factory.keywords
+    if isinstance(factory, partial) and factory.func.__module__.startswith("jsonargparse"):  # of a stock LightningCLI
+        return factory.args[-1], factory.keywords
+    return factory, {}
+
+
+def plain(value: Any) -> Any:
+    """A numpy scalar, a tensor of one number or a path as the Python value that it stands for. Others pass."""
+    if isinstance(value, np.generic) or (isinstance(value, Tensor) and value.dim() == 0):
+        return value.item()
+    if type(value) in (list, tuple):
+        return type(value)(plain(item) for item in value)
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def describe(value: Any) -> Any:
     """A part's class, or a `functools.partial` of one, as a description with every default filled in."""
+    value = plain(value)
     if value is None or type(value) in (bool, int, float, str):
         return value
     if type(value) in (list, tuple):
         return type(value)(describe(item) for item in value)
     if type(value) is dict:
         return {key: describe(item) for key, item in value.items()}
-    cls, given = (value.func, value.keywords) if isinstance(value, partial) and not value.args else (value, {})
-    if not (isinstance(cls, type) and cls in PARTS.values()):
+    cls, given = class_and_options(value)
+    registered = next((name for name, known in PARTS.items() if known is cls), None)
+    if registered is None:
         raise ZooError(
             f"{value!r} cannot be stored in a checkpoint. An option must be a plain value, a class marked with "
             "@zoo.register, or functools.partial of such a class with keywords."
         )
-    defaults = {name: p.default for name, p in options(cls).items() if name in given or p.default is not p.empty}
+    known = options(cls)
+    defaults = {name: p.default for name, p in known.items() if name in given or p.default is not p.empty}
     described = {}
     for name, item in (defaults | given).items():
-        is_named_part = isinstance(item, str) and isinstance(defaults.get(name), type)
+        is_slot = name in known and (slot_role(known[name].annotation) or slot_role(known[name].default))
         try:
-            described[name] = describe(find(item) if is_named_part else item)
+            described[name] = describe(find(item) if is_slot and isinstance(item, str) else item)
         except ZooError as error:
             raise ZooError(f"{cls.__name__}, option {name}: {error}") from None
-    return {"class_path": cls.__name__, "init_args": described}
+    return {"class_path": registered, "init_args": described}
+
+
+def slot_role(annotation: Any) -> type[Part] | None:
+    """The role that an annotation such as `Callable[[int], Norm]`, or a list of those, calls for."""
+    if isinstance(annotation, type) and issubclass(annotation, Part):
+        return role_of(annotation)
+    return next(filter(None, map(slot_role, get_args(annotation))), None)
 
 
 def resolve(value: Any) -> Any:
@@ -157,8 +238,8 @@ def resolve(value: Any) -> Any:
         return type(value)(resolve(item) for item in value)
     if not (isinstance(value, dict) and "class_path" in value):
         return value
-    cls, given = find(value["class_path"]), value.get("init_args", {})
-    known = options(cls)
+    cls: Any = find(value["class_path"])
+    given, known = value.get("init_args", {}), options(cls)
     for name in given.keys() - known.keys():
         raise ZooError(f"{cls.__name__} has no option {name}. {suggest(name, known)}")
     return partial(cls, **{name: resolve(item) for name, item in given.items()})
@@ -178,3 +259,19 @@ def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[key] = list(value) if isinstance(value, tuple) else value
     return flat
+
+
+def keys_at_default(settings: dict[str, Any], known: Mapping[str, inspect.Parameter], prefix: str) -> set[str]:
+    """The keys of `flatten(settings, prefix)` that hold their option's default, at any depth."""
+    keys: set[str] = set()
+    for name, value in settings.items():
+        flat = flatten({name: value}, prefix)
+        default = known[name].default if name in known else inspect.Parameter.empty
+        with suppress(ZooError):  # a default that cannot be described equals no value
+            if flat == flatten({name: describe(default)}, prefix):
+                keys |= flat.keys()
+        parts = {f"{name}.{index}": item for index, item in enumerate(value)} if type(value) is list else {name: value}
+        for path, part in parts.items():
+            if isinstance(part, dict) and "class_path" in part:
+                keys |= keys_at_default(part["init_args"], options(find(part["class_path"])), f"{prefix}{path}.")
+    return keys

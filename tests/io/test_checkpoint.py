@@ -49,7 +49,7 @@ def test_loading_leaves_the_generator_alone(good):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda good: good | {"zoo_format": 2}, "format version 2.*Upgrade"),
+        (lambda good: good | {"zoo_format": 99}, "format version 99.*Upgrade"),
         (lambda good: {"state_dict": good["state_dict"]}, "not a zoo checkpoint"),
         (lambda good: torch.zeros(3), "not a zoo checkpoint"),
         (lambda good: good | {"extra": RunsCode()}, "could run code"),

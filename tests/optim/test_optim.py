@@ -7,7 +7,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import zoo
 from zoo.optim import muon
 from zoo.optim.groups import parameter_groups
-from zoo.optim.schedule import rate_factor
 
 
 def optimizer_for(net, blocks):
@@ -74,6 +73,6 @@ def test_muon_uses_bf16_only_where_it_is_native(monkeypatch, native):
 
 
 def test_the_schedule():
-    factors = [rate_factor(step, 10, 2, 0.5, 0.5) for step in range(10)]
+    factors = [zoo.WarmupStableDecay(2, 0.5, 0.5)(step, 10) for step in range(10)]
     assert factors == pytest.approx([0.5, 1, 1, 1, 1, 1, 0.9, 0.8, 0.7, 0.6])
-    assert [rate_factor(step, 2, 0, 0.0, 0.0) for step in range(2)] == [1, 1]
+    assert [zoo.WarmupStableDecay(0, 0.0, 0.0)(step, 2) for step in range(2)] == [1, 1]

@@ -8,7 +8,8 @@ from lightning.pytorch.loggers import CSVLogger
 
 import zoo
 from zoo.training import LanguageModel, TextData, internals
-from zoo.training.trainer import make_trainer, quiet
+from zoo.training.messages import quiet
+from zoo.training.trainer import make_trainer
 
 
 class SkipsAhead(Callback):

@@ -4,8 +4,11 @@ import gc
 import importlib
 import os
 import sys
+import warnings
+from contextlib import suppress
 
 from zoo.errors import Diverged, Interrupted, ZooError, suggest
+from zoo.hardware import is_out_of_memory
 
 COMMANDS = {
     "fit": "Train a model, or resume its run.",
@@ -43,10 +46,15 @@ def main(argv: list[str]) -> int:
         return 141
     except OSError as error:
         return _end(f"error: {error}", 1, on_all_ranks=False)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return _end("error: Out of memory. Use a smaller model, batch or context.", 1, on_all_ranks=False)
     return 0
 
 
 def run() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     status = main(sys.argv[1:])
     if status and "LOCAL_RANK" in os.environ:  # an orderly exit may wait for ranks that are gone
         sys.stdout.flush()
@@ -73,9 +81,12 @@ def _dispatch(command: str, *argv: str) -> None:
 
 
 def _end(message: str, status: int, on_all_ranks: bool) -> int:
-    rank = next((os.environ[name] for name in ("RANK", "SLURM_PROCID", "LOCAL_RANK") if name in os.environ), "0")
+    has_tasks = os.environ.get("SLURM_NTASKS", "1") != "1"
+    given_rank = os.environ.get("RANK") or (os.environ.get("SLURM_PROCID") if has_tasks else None)
+    rank = given_rank or os.environ.get("LOCAL_RANK", "0")
     if rank == "0" or not on_all_ranks:
-        print(message, file=sys.stderr, flush=True)
+        with suppress(OSError):  # the terminal may be closed
+            print(message, file=sys.stderr, flush=True)
     # Lightning kills the command outright when a process that it started fails, so those leave the status to it.
-    started_by_lightning = rank != "0" and not {"RANK", "SLURM_PROCID"} & os.environ.keys()
+    started_by_lightning = rank != "0" and given_rank is None
     return 0 if on_all_ranks and started_by_lightning else status

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from zoo.cli.architecture import describe_net, is_net, with_vocabulary
+from zoo.cli.architecture import describe_net, describe_recipe, is_net, with_vocabulary
 from zoo.cli.config import Config
 from zoo.cli.settings import Setting, Settings
 from zoo.components.roles import Decoder, description_of
@@ -42,19 +42,21 @@ def assemble(settings: Settings) -> tuple[Job, str]:
         data_options["tokenizer"] = data_options["tokenizer"] or (rebuild(saved["tokenizer"]) if saved else "bytes")
         data = TextData(**data_options)
         net = build(with_vocabulary(description, data.tokenizer.vocab_size))
-    model = LanguageModel(net, **model_options)
+    recipe = describe_recipe(layers)
+    model = LanguageModel(net, **model_options, **recipe)  # type: ignore[arg-type]
     if saved and not source:
         model.origin = saved.get("run", {}).get("identity", {}).get(ORIGIN)
     warnings = require_trainable(net)
 
     own = {name: config.config[name] for name in ("ckpt_path", "save_every_steps", "save_every_minutes")}
-    job = Job(model, data, name=settings.name, seed=config.config.seed_everything, **own, **config.section("trainer"))
+    own |= {"name": settings.name, "home": settings.home, "seed": config.config.seed_everything}
+    job = Job(model, data, **own, **config.section("trainer"))
     job.run.notes += warnings
     if saved:  # config.yaml goes on with this run, and names its checkpoint only for what no setting can say
         has_more = not source and (model.origin or not isinstance(data_options["tokenizer"], str))
         config.config.trainer.default_root_dir = str(job.run.folder)
     config.config.ckpt_path = str(job.run.last) if saved and has_more else None
-    return job, config.dump(description, settings.plugins)
+    return job, config.dump({"net": description} | recipe, settings.plugins)
 
 
 def stored_settings(saved: checkpoint.Checkpoint | None, source: str) -> list[Setting]:
@@ -66,6 +68,8 @@ def stored_settings(saved: checkpoint.Checkpoint | None, source: str) -> list[Se
             is_inside = name == "pretrained" or (
                 name == "tokenizer" and value not in ("bytes", "bpe")
             )  # the file has it
+            if (name, value) == ("field", "text") and saved and saved["zoo_format"] == 1:  # which spelt out the default
+                continue
             if name in TRAINER_KEYS or not (section == "trainer" or is_inside):
                 stored.append(Setting(f"{section}.{name}", value, source))
     return stored
@@ -83,5 +87,5 @@ def _pretrained(source: str, settings: list[Setting]) -> tuple[Decoder, Tokenize
         )
     if changed:
         net = build_with_weights(wanted, net.state_dict())
-        net.start_token = tokenizer.end_of_text
+        net.start_token, net.is_pretrained = tokenizer.end_of_text, True
     return net, tokenizer, wanted

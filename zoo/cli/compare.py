@@ -81,13 +81,13 @@ def _prepare(name: str, argv: list[str], out: Path, number: int, n_seeds: int) -
     variant = Variant(name, argv, [out / "runs" / f"variant{number}-seed{seed}" for seed in range(n_seeds)])
     for seed in range(n_seeds):
         job, _ = assemble(Settings(variant.arguments(seed)))
-        variant.finished.append(job.run.finished)
+        variant.finished.append(job.finished)
     if job.trainer.limit_val_batches != 1.0 or type(job.trainer.limit_val_batches) is int:
         raise ZooError("Scores must cover the whole validation split. Leave trainer.limit_val_batches out.")
     for result in run_checks(job.model.net):
         if result.verdict == "FAILED" and (result.check, job.trainer.precision) != ("bf16", "32-true"):
             raise ZooError(f"the model fails the check {result.check!r}: {result.detail}")
-    if "val_check_interval" not in job.recipe["trainer"]:  # a curve needs more points than the last
+    if "val_check_interval" not in job.config["trainer"]:  # a curve needs more points than the last
         variant.argv.append(f"--trainer.val_check_interval={math.ceil(job.run.max_steps / 4)}")
     variant.describe(job)
     return variant

@@ -9,21 +9,22 @@ from jsonargparse import ArgumentError, Namespace
 from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from zoo.cli.architecture import is_net
+from zoo.cli.architecture import is_part
 from zoo.cli.settings import Setting
 from zoo.errors import ZooError, suggest
 from zoo.models.gpt import GPT
 from zoo.registry import options
 from zoo.training.datamodule import TextData
+from zoo.training.messages import quiet
 from zoo.training.module import LanguageModel
-from zoo.training.trainer import DEFAULTS, quiet
+from zoo.training.trainer import DEFAULTS
 
 
 class Config(LightningCLI):
     """Parses and type-checks settings into `config`, and seeds the generators. The commands build the rest."""
 
     def __init__(self, settings: list[Setting]) -> None:
-        self.settings = [setting for setting in settings if not is_net(setting) and setting.key != "print_config"]
+        self.settings = [setting for setting in settings if not is_part(setting) and setting.key != "print_config"]
         with quiet():
             super().__init__(
                 LanguageModel,
@@ -40,7 +41,9 @@ class Config(LightningCLI):
         add("--ckpt_path", type=str | None, help="A checkpoint to resume from; by default the run folder's newest.")
         add("--save_every_steps", type=int | None, help="Steps between saves, beside those at each validation.")
         add("--save_every_minutes", type=float, default=10.0, help="The most minutes between saves.")
-        parser.add_class_arguments(LanguageModel, "model", skip={"net"}, instantiate=False)
+        parser.add_class_arguments(
+            LanguageModel, "model", skip={"net", "optimizer", "schedule", "objective"}, instantiate=False
+        )
         add("--model.pretrained", type=str | None, help="A run, checkpoint, Hugging Face folder or hub name to tune.")
         parser.add_class_arguments(TextData, "data", skip={"tokenizer"}, instantiate=False)
         add("--data.tokenizer", type=str | None, help="bytes (the default), bpe, a hub name or a tokenizer.json.")
@@ -87,11 +90,11 @@ class Config(LightningCLI):
             raise ZooError(f"A callback, logger or plugin of the trainer could not be made: {error}") from None
         return dict(vars(values[name]))
 
-    def dump(self, net: dict[str, Any], plugins: list[str]) -> str:
-        """The text of a config.yaml that repeats this command."""
+    def dump(self, parts: dict[str, Any], plugins: list[str]) -> str:
+        """The text of a config.yaml that repeats this command. `parts` are the descriptions under `model`."""
         with quiet():
             config = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
-        config["model"] = {"net": net, **config["model"]}
+        config["model"] = parts | config["model"]
         names = [str(Path(name).absolute()) if name.endswith(".py") else name for name in dict.fromkeys(plugins)]
         return yaml.safe_dump({"plugin": names} | config, sort_keys=False, allow_unicode=True)
 
@@ -109,7 +112,18 @@ def _as_argument(setting: Setting) -> str:
 
 
 def _nearest(key: str, known: list[str]) -> str:
-    keys = [*known, "model.net", "model", "data", "trainer", "config", "plugin"]
+    keys = [
+        *known,
+        "model.net",
+        "model.optimizer",
+        "model.schedule",
+        "model.objective",
+        "model",
+        "data",
+        "trainer",
+        "config",
+        "plugin",
+    ]
     keys += [f"model.net.{name}" for name in options(GPT)]
     name = key.rpartition(".")[2]
     if misplaced := [other for other in keys if other.rpartition(".")[2] == name]:

@@ -5,7 +5,7 @@ import re
 import shlex
 import textwrap
 
-from zoo.cli.architecture import KEY, describe_net
+from zoo.cli.architecture import describe_net, describe_recipe, is_part
 from zoo.cli.arguments import Parser
 from zoo.cli.assemble import assemble
 from zoo.cli.config import Config
@@ -16,7 +16,7 @@ from zoo.inference.text import stream
 from zoo.io.loading import load
 from zoo.optim.shards import is_sharded
 from zoo.registry import PARTS, find, is_built_in
-from zoo.training.display import figures
+from zoo.training.callbacks.display import figures
 from zoo.training.fitting import Job
 
 _TRAINER_HELP = {
@@ -45,24 +45,29 @@ def main(argv: list[str]) -> None:
         if settings.last("print_config"):
             raise ZooError("--print_config takes no value: it prints every setting.")
         net = {} if settings.last("model.pretrained") else describe_net(settings)
-        print(Config(settings).dump(net, settings.plugins), end="")
+        print(Config(settings).dump({"net": net} | describe_recipe(settings), settings.plugins), end="")
     else:
         job, config = assemble(settings)
-        was_finished = job.run.finished
+        was_finished = job.finished
         job.train(config)
         if job.trainer.is_global_zero:
             _close(job, was_finished, settings.plugins)
 
 
 def _help(settings: Settings) -> str:
-    for key, name, _ in settings:
-        if key.startswith(KEY) and key.endswith(".help"):
+    for setting in settings:
+        key, name, _ = setting
+        if is_part(setting) and key.endswith(".help"):
             return entry(find(name or "GPT"))
         if key.endswith(".help"):
             Config([Setting(key, name)])  # jsonargparse prints a Lightning class's options, and exits
     flags = {"--config": "A YAML file or a preset's name. Later files and flags override earlier ones."}
     flags |= {"--plugin": "A file or module that registers your parts.", "--print_config": "Print every setting."}
     flags |= {"--model.net.*": "The architecture; block.norm, block.attn and block.mlp choose parts. See `zoo list`."}
+    flags |= {
+        "--model.optimizer": "muon (the default), adamw or another of `zoo list`; --model.optimizer.* for its options."
+    }
+    flags |= {"--model.schedule, .objective": "WarmupStableDecay and NextToken by default; chosen likewise."}
     flags |= {flag: text for flag, text in Config([]).help().items() if not flag.startswith("--trainer")}
     flags |= {"--seed_everything": "Decides the initial weights, the batches and dropout.", **_TRAINER_HELP}
     lines = [parser().format_usage(), f"{parser().description}\n"]
@@ -73,11 +78,12 @@ def _help(settings: Settings) -> str:
 
 
 def _close(job: Job, was_finished: bool, plugins: list[str]) -> None:
-    run, scored = job.run, [row for row in job.run.rows if "val_loss" in row]
-    state = "This run is already finished" if was_finished else "Finished" if run.finished else "Stopped early"
-    print(f"\n{state} at step {run.step}" + (f": {figures(scored[-1])}" if scored else "."))
-    prompt = "" if job.data.corpus.path else "def "  # the default corpus is Python
-    saved = run.last if job.keeper.saving and run.last.exists() and not was_finished else run.start
+    run, scored = job.run, [row for row in job.history.rows if "val_loss" in row]
+    is_complete = job.step >= run.max_steps
+    state = "This run is already finished" if was_finished else "Finished" if is_complete else "Stopped early"
+    print(f"\n{state} at step {job.step}" + (f": {figures(scored[-1])}" if scored else "."))
+    prompt = "" if job.config["data"]["path"] else "def "  # the default corpus is Python
+    saved = run.last if job.saves and run.last.exists() and not was_finished else run.start
     if saved or not is_sharded(next(job.model.parameters())):
         print(f"\nSample:\n{textwrap.indent(_sample(job, saved, prompt), '    ')}\n")
     if job.scratch:
@@ -88,16 +94,17 @@ def _close(job: Job, was_finished: bool, plugins: list[str]) -> None:
         flags = [word for plugin in dict.fromkeys(plugins) for word in ("--plugin", plugin)]
         print(f"Try next:   {shlex.join(['zoo', 'generate', str(run.folder), *flags, '--prompt', prompt or 'The '])}")
     if was_finished:
-        print(f"To train on, add --trainer.max_steps {2 * run.max_steps}.", end=" ")
+        advice = f"add --trainer.max_steps {2 * run.max_steps}" if is_complete else "leave out EarlyStopping"
+        print(f"To train on, {advice}.", end=" ")
         print("To start afresh, name a new --trainer.default_root_dir or delete the folder.")
-    elif saved and not run.finished:
+    elif saved and not job.finished:
         print("The same command goes on from here.")
 
 
 def _sample(job: Job, saved: object, prompt: str) -> str:
     """About 300 bytes, or fewer from a short context, where each further token costs a whole pass."""
     net, tokenizer = load(str(saved)) if saved else (job.model.net, job.data.tokenizer)
-    val = job.data.store.val
-    count = min(math.ceil(300 * len(val.tokens) / val.n_bytes), 5 * net.context_length)
+    assert tokenizer is not None
+    count = min(math.ceil(300 * (job.data.tokens_per_byte or 1)), 5 * net.context_length)
     text = prompt + "".join(stream(net, tokenizer, f"\n\n{prompt}", count, 0.7, top_k=20, seed=0))
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text).strip("\n")  # a terminal would obey these

@@ -4,13 +4,17 @@ import inspect
 import textwrap
 from pathlib import Path
 
+from torch.optim import Optimizer
+
 from zoo.cli.arguments import Parser
 from zoo.cli.yaml_files import presets
 from zoo.components.roles import Attention, Block, Decoder, FeedForward, Norm, Positions
 from zoo.components.routers import Router
-from zoo.registry import PARTS, Part, names, options
+from zoo.objectives import Objective
+from zoo.optim.schedules import Schedule
+from zoo.registry import PARTS, names, options
 
-SLOTS: dict[type[Part], str] = {
+SLOTS: dict[type, str] = {
     Block: "model.net.block",
     Attention: "model.net.block.attn",
     FeedForward: "model.net.block.mlp",
@@ -18,6 +22,9 @@ SLOTS: dict[type[Part], str] = {
     Norm: "model.net.block.norm",
     Positions: "model.net.positions",
     Decoder: "model.net",
+    Objective: "model.objective",
+    Schedule: "model.schedule",
+    Optimizer: "model.optimizer",
 }
 
 
@@ -29,7 +36,7 @@ def main(argv: list[str]) -> None:
     parser().parse(argv)
     for role, slot in SLOTS.items():
         print(f"{'Models' if role is Decoder else role.__name__} (--{slot} NAME)")
-        print(*(entry(PARTS[name]) for name in names(role)), sep="\n", end="\n\n")
+        print(*_entries(role), sep="\n", end="\n\n")
     gallery = {name: path for name, path in presets().items() if name.startswith("tiny_")}
     others = {name: path for name, path in presets().items() if name not in gallery}
     print("Presets (--config NAME)", *map(preset_entry, others.values()), sep="\n", end="\n\n")
@@ -41,7 +48,17 @@ def preset_entry(path: Path) -> str:
     return f"  {path.name:25} {path.read_text('utf-8').splitlines()[0].removeprefix('# ')}"
 
 
-def entry(cls: type[Part]) -> str:
+def _entries(role: type) -> list[str]:
+    from_torch = [name for name in names(role) if PARTS[name].__module__.startswith("torch.")]
+    entries = [entry(PARTS[name]) for name in names(role) if name not in from_torch]
+    if role is Optimizer:
+        entries.append(f"  {'muon, adamw':25} Muon on the blocks' matrices and AdamW on the rest; or AdamW alone.")
+        entries.append(f"  {', '.join(from_torch)}")
+        entries.append(f"  {'':25} Those of torch. For the options of one: zoo fit --model.optimizer.help NAME")
+    return entries
+
+
+def entry(cls: type) -> str:
     """A part's name and the first line of its docstring, then its options with their defaults."""
     lines = [f"  {cls.__name__:25} {inspect.cleandoc(cls.__doc__ or '').partition(chr(10))[0]}".rstrip()]
     words = []

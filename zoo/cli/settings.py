@@ -23,10 +23,13 @@ class Settings(list[Setting]):
     def __init__(self, argv: list[str]) -> None:
         super().__init__()
         self.name, self.plugins = "run", list[str]()
+        self.home: str | None = None  # the run folder whose config.yaml is among the configs
         for flag, value in _flags(argv):
             if flag in ("config", "c") and value:
                 self.name = Path(value).stem
                 self.add(read_config(value), value)
+                if Path(value).name == "config.yaml" and any(map(Path.exists, _marks_of_a_run(Path(value).parent))):
+                    self._move_to(Path(value).parent, value)
             elif flag in _SECTIONS and value:
                 self.add({flag: parse_yaml(value, f"--{flag}") if "{" in value else read_config(value)}, f"--{flag}")
             elif flag == "plugin" and value:
@@ -47,6 +50,19 @@ class Settings(list[Setting]):
             else:
                 self.append(Setting(str(key), value, source))
 
+    def _move_to(self, folder: Path, source: str) -> None:
+        """A run's own config means the folder that it lies in now, wherever the run was made."""
+        self.home = str(folder)
+        is_version_1 = not any(setting[::2] == ("model.schedule", source) for setting in self)
+        here = {"trainer.default_root_dir": str(folder), "ckpt_path": str(folder / "checkpoints" / "last.ckpt")}
+        for index, (key, value, origin) in enumerate(self):
+            if origin == source and key in here and value is not None:
+                self[index] = Setting(key, here[key], source)
+            elif (
+                origin == source and (key, value) == ("data.field", "text") and is_version_1
+            ):  # it spelt out the default
+                self[index] = Setting(key, None, source)
+
     def last(self, key: str) -> Any:
         return next((setting.value for setting in reversed(self) if setting.key == key), None)
 
@@ -64,6 +80,10 @@ def _flags(argv: list[str]) -> Iterator[tuple[str, str | None]]:
         if not equals and words and not words[0].startswith(("--", "-h", "-c")):
             equals, value = "=", words.pop(0)
         yield flag, value if equals else None
+
+
+def _marks_of_a_run(folder: Path) -> list[Path]:
+    return [folder / "run.json", folder / "checkpoints" / "last.ckpt"]
 
 
 def _beside(config: Path, plugin: str) -> str:

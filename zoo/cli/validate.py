@@ -1,6 +1,6 @@
 """`zoo validate`."""
 
-from zoo.cli.architecture import is_net
+from zoo.cli.architecture import is_part
 from zoo.cli.arguments import SOURCE, Parser
 from zoo.cli.assemble import stored_settings
 from zoo.cli.config import Config
@@ -8,10 +8,13 @@ from zoo.cli.settings import Setting, Settings
 from zoo.errors import ZooError
 from zoo.io import checkpoint
 from zoo.io.loading import checkpoint_in, load
+from zoo.training.callbacks.display import figures, headline
+from zoo.training.callbacks.signals import StopOnSignal
+from zoo.training.cluster import Ranks
 from zoo.training.datamodule import TextData
-from zoo.training.display import figures, headline
+from zoo.training.messages import quiet, short_errors
 from zoo.training.module import LanguageModel
-from zoo.training.trainer import make_trainer, quiet, short_errors
+from zoo.training.trainer import as_list, make_trainer
 
 
 def parser() -> Parser:
@@ -48,7 +51,7 @@ def main(argv: list[str]) -> None:
     if not stored:  # about 4,096 tokens per batch, whatever the context
         seq_len = Config(settings).config.data.seq_len or net.context_length
         stored = [Setting("data.global_batch_size", max(1, 4096 // max(seq_len, 1)))]
-    config = Config([*stored, *(setting for setting in settings if not is_net(setting))])
+    config = Config([*stored, *(setting for setting in settings if not is_part(setting))])
 
     data_options = config.section("data")
     data_options |= {"tokenizer": tokenizer, "vocab_size": None}
@@ -58,10 +61,12 @@ def main(argv: list[str]) -> None:
     options |= {"precision": options["precision"] or "32-true", "val_check_interval": None}
     if options["strategy"] == "fsdp2":
         options["strategy"] = "ddp"  # scoring holds no gradients or optimizer state to shard
-    with quiet(), short_errors():
-        trainer = make_trainer(options)
+    ranks = Ranks()
+    stopper = StopOnSignal(ranks)
+    with quiet(), short_errors(), stopper.watching():
+        trainer = make_trainer(options | {"callbacks": [*as_list(options["callbacks"]), ranks, stopper]})
         if trainer.is_global_zero:
-            print(headline(net, data, trainer), flush=True)
+            print(headline(net, data, trainer), *data.notes(), sep="\n", flush=True)
         results = trainer.validate(LanguageModel(net), data, verbose=False)
     if trainer.is_global_zero and results:
         print(figures(dict(results[0])))

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zoo.components.context import Context
+from zoo.kernels.tracing import never_compiled
 
 Run = Callable[..., tuple[Tensor, Tensor]]
 
@@ -73,7 +74,7 @@ def _take(tensor: Tensor, slots: Tensor) -> Tensor:
     return tensor[torch.arange(len(tensor), device=tensor.device)[:, None], slots]
 
 
-@torch.compiler.disable  # the shapes depend on the data
+@never_compiled  # the shapes depend on the data
 def _by_document(run: Run, state: Tensor, inputs: Sequence[Tensor], positions: Tensor) -> Tensor:
     """Run the documents as rows of their own. Those within a factor of two in length go together."""
     batch, length = positions.shape
@@ -91,7 +92,7 @@ def _by_document(run: Run, state: Tensor, inputs: Sequence[Tensor], positions: T
     return torch.cat(outputs)[torch.cat(places).argsort()].unflatten(0, (batch, length))
 
 
-@torch.compiler.disable
+@never_compiled
 def _by_length(run: Run, state: Tensor, inputs: list[Tensor], lengths: Tensor) -> Tensor:
     """Run each row for its real tokens alone, which come first, and keep the state that it has then."""
     outputs, places = [], []

@@ -118,12 +118,17 @@ class Decoder(Part):
     used_vocab_size: int | None = None  # ids from here up only round the vocabulary up, and are never sampled
     start_token: int | None = None  # what an empty prompt starts from
     family: str | None = None  # the Hugging Face model_type that it was read as, which an export prefers
+    is_pretrained = False  # whether its weights were loaded or trained, and so do not follow from a seed
     _call: partial[Self]  # as it was made; FSDP2 changes an instance's class
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
         vars(self)["_call"] = partial(cls, *args, **kwargs)
         return self
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self.is_pretrained = True
+        return super().load_state_dict(*args, **kwargs)
 
 
 def description_of(net: Decoder) -> Description:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from zoo.kernels.tracing import runs_while_tracing
 from zoo.registry import Part
 
 # The key of a loss or a logged value is its name. That of a total is the part that asked for it.
@@ -87,7 +88,7 @@ class Outbox:
 _warned: set[str] = set()
 
 
-@torch.compiler.assume_constant_result  # so that a compiled model warns as it is traced
+@runs_while_tracing
 def _warn_once(what: str) -> None:
     if what not in _warned:
         _warned.add(what)

@@ -13,9 +13,15 @@ IGNORE = -100  # a target that is left out of the loss
 
 
 class Batch(NamedTuple):
+    """What a model trains on. A target of -100 is left out of the loss."""
+
     tokens: Tensor  # (B, T)
     targets: Tensor  # (B, T)
     documents: Tensor | None = None  # (B, T), if attention stays within documents
+
+    @property
+    def n_targets(self) -> Tensor:
+        return (self.targets != IGNORE).sum()
 
 
 def count_windows(n_tokens: int, seq_len: int) -> int:
@@ -38,8 +44,8 @@ def shuffled(index: int, size: int, key: int) -> int:
     bits = max(1, math.ceil((size - 1).bit_length() / 2))
     while True:
         left, right = divmod(index, 1 << bits)
-        for turn in range(4):
-            left, right = right, left ^ (mix(key, turn, right) % (1 << bits))
+        for round_number in range(4):
+            left, right = right, left ^ (mix(key, round_number, right) % (1 << bits))
         index = left << bits | right
         if index < size:
             return index

@@ -13,8 +13,9 @@ from zoo.data.tokenizers import Tokenizer, rebuild
 from zoo.errors import ZooError
 from zoo.files import atomic
 from zoo.models.build import build_with_weights
+from zoo.registry import PARTS, Description, is_built_in
 
-FORMAT = 1
+FORMAT = 2
 
 Checkpoint = dict[str, Any]
 
@@ -23,9 +24,14 @@ class DamagedCheckpoint(ZooError):
     """The file is not whole, so an older checkpoint may stand in for it."""
 
 
-def header(net: Decoder, tokenizer: Tokenizer) -> Checkpoint:
+def header(net: Decoder, tokenizer: Tokenizer | None) -> Checkpoint:
     """What a Lightning checkpoint needs beyond its weights to open with nothing else at hand."""
-    return {"zoo_format": FORMAT, "net": description_of(net), "tokenizer": tokenizer.describe()}
+    return {
+        "zoo_format": FORMAT,
+        "net": description_of(net),
+        "users_parts": [name for name, cls in PARTS.items() if not is_built_in(cls)],
+        "tokenizer": tokenizer and tokenizer.describe(),
+    }
 
 
 def write(checkpoint: Checkpoint, path: Path, keep_old_as: Path | None = None) -> None:
@@ -74,7 +80,7 @@ def read(path: Path) -> Checkpoint:
     version = checkpoint.get("zoo_format") if isinstance(checkpoint, dict) else None
     if isinstance(version, int) and version > FORMAT:
         raise ZooError(f"{path} has format version {version}, and this zoo reads up to {FORMAT}. Upgrade zoo.")
-    if version != FORMAT or not checkpoint.keys() >= {"net", "tokenizer", "state_dict"}:
+    if version not in range(1, FORMAT + 1) or not checkpoint.keys() >= {"net", "tokenizer", "state_dict"}:
         raise ZooError(f"{path} is not a zoo checkpoint: some other program wrote it.")
     return checkpoint
 
@@ -85,6 +91,32 @@ def candidates(run: Path) -> list[Path]:
     return [path for path in paths if path.exists()]
 
 
+def description_in(checkpoint: Checkpoint) -> Description:
+    """The model's description, in today's names: a user's part and a built-in may share one."""
+    identity = checkpoint.get("run", {}).get("identity", {})
+    version_1 = [key.removesuffix(" (its code)") for key in identity if key.endswith(" (its code)")]
+    users_parts = checkpoint.get("users_parts", version_1)
+
+    def renamed(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(map(renamed, value))
+        if not (isinstance(value, dict) and "class_path" in value):
+            return value
+        name = value["class_path"]
+        if name in users_parts and name in PARTS and is_built_in(PARTS[name]):
+            raise ZooError(
+                f"This model's {name} is not zoo's own. Pass --plugin FILE_OR_MODULE (in Python, import it)."
+            )
+        if name not in users_parts:
+            name = name.removeprefix("zoo.")
+            name = f"zoo.{name}" if f"zoo.{name}" in PARTS else name
+        return {"class_path": name, "init_args": {key: renamed(item) for key, item in value["init_args"].items()}}
+
+    return renamed(checkpoint["net"])
+
+
 def unpack(checkpoint: Checkpoint) -> tuple[Decoder, Tokenizer]:
-    weights = {key.removeprefix("net."): value for key, value in checkpoint["state_dict"].items()}
-    return build_with_weights(checkpoint["net"], weights), rebuild(checkpoint["tokenizer"])
+    if checkpoint["tokenizer"] is None:
+        raise ZooError("This model was trained with no tokenizer. Open it with LanguageModel.load_from_checkpoint.")
+    weights = {key.removeprefix("net."): value for key, value in checkpoint["state_dict"].items() if key[:4] == "net."}
+    return build_with_weights(description_in(checkpoint), weights), rebuild(checkpoint["tokenizer"])

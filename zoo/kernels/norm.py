@@ -1,4 +1,4 @@
-"""RMS normalisation of a single row, as in decoding."""
+"""Norms on which small models would otherwise spend too many calls."""
 
 import torch
 import torch.nn.functional as F
@@ -14,3 +14,8 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         mean_square = torch.linalg.vector_norm(x, dtype=torch.float32).item() ** 2 / x.numel()
         return torch.addcmul(x.new_zeros(1), x, weight, value=(mean_square + eps) ** -0.5)
     return F.rms_norm(x, x.shape[-1:], weight, eps)
+
+
+def gradient_norm(gradients: list[Tensor]) -> Tensor:
+    """`torch.nn.utils.get_total_norm`, which costs a tiny model's step 1% more."""
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))

@@ -39,7 +39,7 @@ class Variant:
         self.settings["trainer.precision"] = job.trainer.precision
         self.parameters = sum(parameter.numel() for parameter in job.model.parameters())
         self.tokens = job.run.max_steps * job.data.global_batch_size * job.data.seq_len
-        self.val_text = job.data.store.val.digest
+        self.val_text = job.data.identity()["val_path (its text)"]
 
     def diverged(self, seed: int) -> bool:
         return (self.folders[seed] / "diverged.txt").exists()

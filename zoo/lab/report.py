@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from zoo.files import atomic, write_text
 from zoo.lab.comparison import Variant
 from zoo.lab.statistics import paired_difference
-from zoo.training.experiment import differences
+from zoo.training.experiment import RULES, differences, is_code
 
 _COLUMNS = ["variant", "settings", "parameters", "tokens", "tokens_per_second", "seeds", "diverged"]
 _COLUMNS += ["val_bpb_mean", "val_bpb_std", "difference", "ci_low", "ci_high", "verdict"]
@@ -48,7 +48,7 @@ def _scores(variant: Variant) -> list[float]:
 
 def _result(variant: Variant, baseline: Variant) -> dict[str, Any]:
     seeds, scores, base = len(variant.folders), _scores(variant), _scores(baseline)
-    changed = [key for key in differences(baseline.settings, variant.settings) if not key.endswith("(its code)")]
+    changed = [key for key in differences(baseline.settings, variant.settings) if not is_code(key) and key != RULES]
     result: dict[str, Any] = {
         "variant": variant.name,
         "settings": "; ".join(f"{key}: {baseline.settings.get(key)} -> {variant.settings.get(key)}" for key in changed),

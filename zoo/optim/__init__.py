@@ -1,1 +1,1 @@
-"""Muon with AdamW, and the schedule of their rates. Nothing here knows a model."""
+"""Optimizers, their parameter groups and the schedules of their rates. Nothing here knows a model."""

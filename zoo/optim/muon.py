@@ -1,7 +1,7 @@
 """One optimizer that applies Muon to the group named "muon" and AdamW to the others."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,17 +9,19 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from zoo.hardware import native_bf16
-from zoo.optim.shards import is_sharded, shard_like, whole
+from zoo.optim.shards import full_tensor, is_sharded, shard_like
+from zoo.optim.state import key_state_by_name
 
 
 class MuonAdamW(torch.optim.Optimizer):
-    """Its state is keyed by parameter name and holds no settings, so it moves between strategies and schedules.
+    """Muon (Jordan et al., 2024) takes a matrix, (out, in), or each of a stack of them, (N, out, in).
 
     `torch.optim.Muon` is not used because it iterates in bf16 even where that is emulated, one matrix at a time.
     """
 
     def __init__(self, groups: list[dict[str, Any]], betas: tuple[float, float], momentum: float) -> None:
-        super().__init__(groups, {"betas": betas, "momentum": momentum})
+        super().__init__(groups, {"betas": betas, "momentum": momentum, "fused": True})
+        key_state_by_name(self)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
@@ -40,8 +42,9 @@ class MuonAdamW(torch.optim.Optimizer):
             batches[index if is_sharded(param) else param.shape].append(index)
         for batch in batches.values():
             ahead = [grads[index].lerp(means[index], group["momentum"]) for index in batch]  # Nesterov's momentum
-            updates = orthogonalise(torch.stack([whole(direction) for direction in ahead]))
-            rate = group["lr"] * max(1, updates.size(1) / updates.size(2)) ** 0.5
+            directions = torch.stack([full_tensor(direction) for direction in ahead])
+            updates = orthogonalise(directions.flatten(0, -3)).unflatten(0, directions.shape[:-2])
+            rate = group["lr"] * max(1, updates.size(-2) / updates.size(-1)) ** 0.5
             for index, update in zip(batch, updates, strict=True):
                 params[index].sub_(shard_like(update, params[index]), alpha=rate)
 
@@ -71,22 +74,6 @@ class MuonAdamW(torch.optim.Optimizer):
             if name not in self.state[param]:
                 self.state[param][name] = torch.zeros_like(param)
         return [self.state[param][name] for param in params]
-
-    def _named(self) -> Iterator[tuple[str, Tensor]]:
-        for group in self.param_groups:
-            yield from zip(group["param_names"], group["params"], strict=True)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: dict(self.state[param]) for name, param in self._named()}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for name, param in self._named():
-            self.state[param] = {
-                key: value.to(param.device, copy=True)
-                if key == "step"
-                else shard_like(value.to(param.device, param.dtype), param).clone()
-                for key, value in state_dict.get(name, {}).items()
-            }
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ def is_sharded(tensor: Any) -> bool:
     return hasattr(tensor, "full_tensor")  # a DTensor, whose module is slow to import
 
 
-def whole(tensor: Any) -> Tensor:
+def full_tensor(tensor: Any) -> Tensor:
     """Gather the shards. Every rank must call this."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
@@ -21,3 +21,16 @@ def shard_like(tensor: Tensor, model: Any) -> Tensor:
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)
+
+
+def shard_state(value: Any, param: Any) -> Any:
+    """A copy of one item of a parameter's optimizer state, in that parameter's layout."""
+    if not isinstance(value, Tensor) or is_sharded(value):
+        return value
+    if not is_sharded(param) or value.dim() == 0:
+        return value.clone()
+    if value.shape == param.shape:
+        return shard_like(value.to(param.device), param).clone()
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(value.to(param.device, copy=True), param.device_mesh)  # whole on every rank

@@ -1,32 +1,32 @@
-"""The DataModule: a corpus as batches, divided among ranks and micro-batches."""
+"""A corpus of text as a source of batches."""
 
 import math
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-from lightning import LightningDataModule, Trainer
-
 from zoo.components.roles import Decoder, accepts
 from zoo.data.corpus import Corpus
 from zoo.data.sampler import Batch, count_windows, gather, training_starts
-from zoo.data.store import TokenStore, open_store
+from zoo.data.store import TokenStore, fingerprint, open_store
 from zoo.data.tokenizers import ByteTokenizer, LibraryTokenizer, Tokenizer
-from zoo.errors import ZooError, require_positive, require_share, require_within
+from zoo.errors import ZooError, require_share, require_within
+from zoo.registry import plain
+from zoo.training.source import BatchSource
+
+# These arguments count towards a run's identity only through the text and the tokenizer that they give.
+_SEEN_IN_THE_TOKENS = ("path", "val_path", "val_share", "field", "encoding", "tokenizer", "vocab_size")
 
 
-class TextData(LightningDataModule):
+class TextData(BatchSource):
     """Text from files, tokenised once and served as windows.
 
     Args:
-        path: A file, folder or glob of text, JSONL or Parquet; by default the standard library's source.
+        path: A file, folder or glob of text or of rows; by default the standard library's source.
         val_path: Validation text, in place of a held-out share.
         val_share: The last share of the text, which is held out.
-        field: The JSON field or Parquet column that holds the text.
+        field: The field or column that holds the text; text by default.
         encoding: The files' text encoding.
         tokenizer: bytes, bpe (trained here), a hub name or a tokenizer.json.
         vocab_size: The size of a trained BPE; 4096 by default.
@@ -42,17 +42,17 @@ class TextData(LightningDataModule):
         *,
         val_path: str | Path | None = None,
         val_share: float = 0.1,
-        field: str = "text",
+        field: str | None = None,
         encoding: str = "utf-8",
-        tokenizer: str | Tokenizer = "bytes",
+        tokenizer: str | Path | Tokenizer = "bytes",
         vocab_size: int | None = None,
         seq_len: int | None = None,
         global_batch_size: int = 16,
         micro_batch_size: int | None = None,
         mask_documents: bool = False,
     ) -> None:
-        super().__init__()
-        require_positive(seq_len=seq_len, global_batch_size=global_batch_size, micro_batch_size=micro_batch_size)
+        super().__init__(seq_len, global_batch_size, micro_batch_size)
+        val_share, tokenizer, vocab_size = plain((val_share, tokenizer, vocab_size))
         require_share(val_share=val_share)
         if val_path is not None and val_share != Corpus.val_share:
             raise ZooError("data.val_path takes the place of data.val_share, so set only one of the two.")
@@ -62,11 +62,9 @@ class TextData(LightningDataModule):
                 raise ZooError("data.vocab_size is the size of a trained BPE. Also set --data.tokenizer bpe.")
         paths = (None if given is None else str(given) for given in (path, val_path))
         self.corpus = Corpus(next(paths), next(paths), val_share, field, encoding)
-        self._tokenizer, self._vocab_size = tokenizer, vocab_size
-        self.seq_len, self.mask_documents = seq_len or 0, mask_documents
-        self.global_batch_size, self.micro_batch_size = global_batch_size, micro_batch_size or global_batch_size
-        self.seed = 0
-        self.max_windows: int | None = None  # trains on the first windows alone
+        self._tokenizer: Any = tokenizer
+        self._vocab_size = vocab_size
+        self.mask_documents = bool(mask_documents)
 
     @cached_property
     def store(self) -> TokenStore:
@@ -101,10 +99,7 @@ class TextData(LightningDataModule):
         }
 
     def fit_to(self, net: Decoder, training: bool = True) -> None:
-        """Take the default `seq_len` from a model, and refuse one that does not suit this data."""
-        self.seq_len = self.seq_len or net.context_length
-        if self.seq_len > net.context_length:
-            raise ZooError(f"data.seq_len ({self.seq_len}) exceeds the model's context_length ({net.context_length}).")
+        super().fit_to(net, training)
         if (size := getattr(net, "vocab_size", math.inf)) < self.tokenizer.vocab_size:
             raise ZooError(f"The model's vocab_size is {size}, but data.tokenizer has {self.tokenizer.vocab_size} ids.")
         if self.mask_documents and not accepts(net, "documents"):
@@ -119,82 +114,50 @@ class TextData(LightningDataModule):
         if len(self.store.val.tokens) < 2:
             raise ZooError(f"{self.corpus} is too short to validate on. Add text, or raise --data.val_share.")
 
-    def divide(self, world_size: int) -> tuple[int, int]:
-        """The size of a micro-batch, and how many of them each rank takes per step."""
-        share, left_over = divmod(self.global_batch_size, world_size)
-        if left_over:
-            raise ZooError(f"data.global_batch_size ({self.global_batch_size}) must divide among {world_size} devices.")
-        micro = min(self.micro_batch_size, share)
-        if share % micro:
-            raise ZooError(f"data.micro_batch_size ({micro}) must divide a device's share of the batch ({share}).")
-        return micro, share // micro
-
-    def setup(self, stage: str) -> None:
-        self.fit_to(self._attached.lightning_module.net, training=stage == "fit")  # type: ignore[arg-type]
-        if stage == "fit":
-            if self._attached.max_steps < 1:
-                raise ZooError("Set the Trainer's max_steps: the schedule needs the length of the run.")
-            _, self._attached.accumulate_grad_batches = self.divide(self._attached.world_size)
-
-    def train_dataloader(self) -> "Batches":
-        """The rest of the run, which Lightning sees as one epoch."""
-        trainer = self._attached
-        micro, per_step = self.divide(trainer.world_size)
-
-        def batch(index: int) -> Batch:
-            step, turn = divmod(index, per_step)
-            first = step * self.global_batch_size + (trainer.global_rank * per_step + turn) * micro
-            starts = training_starts(range(first, first + micro), self.n_windows, self.seq_len, self.seed)
-            return gather(self.store.train.tokens, starts, self.seq_len, self._separator)
-
-        indices = range(trainer.global_step * per_step, trainer.max_steps * per_step)
-        return Batches(batch, indices, trainer.strategy.root_device)
-
-    def val_dataloader(self) -> "Batches":
-        """Every token once. All ranks take as many batches, since FSDP2 waits for each; the surplus is not scored."""
-        trainer, tokens = self._attached, self.store.val.tokens
-        seq_len = min(self.seq_len, len(tokens) - 1)
-        starts = range(0, len(tokens) - 1, seq_len)
-        size = min(self.micro_batch_size, math.ceil(self.global_batch_size / trainer.world_size))
-
-        def batch(index: int) -> Batch:
-            first = (index * trainer.world_size + trainer.global_rank) * size
-            return gather(tokens, list(starts[first : first + size]) or [len(tokens)], seq_len, self._separator)
-
-        return Batches(batch, range(math.ceil(len(starts) / size / trainer.world_size)), trainer.strategy.root_device)
+    def training_batch(self, numbers: range) -> Batch:
+        starts = training_starts(numbers, self.n_windows, self.seq_len, self.seed)
+        return gather(self.store.train.tokens, starts, self.seq_len, self._separator)
 
     @property
-    def _attached(self) -> Trainer:
-        assert self.trainer is not None
-        return self.trainer
+    def n_validation_windows(self) -> int:
+        return len(self._validation_starts)
+
+    def validation_batch(self, numbers: range) -> Batch:
+        tokens, starts = self.store.val.tokens, self._validation_starts
+        chosen = [starts[number] for number in numbers] or [len(tokens)]
+        return gather(tokens, chosen, starts.step, self._separator)
+
+    @property
+    def tokens_per_byte(self) -> float:
+        return len(self.store.val.tokens) / max(self.store.val.n_bytes, 1)
+
+    def identity(self) -> dict[str, Any]:
+        tokenizer = "bytes" if self.tokenizer.vocab_size == 257 else fingerprint(self.tokenizer.describe())
+        given = {name: value for name, value in self.arguments().items() if name not in _SEEN_IN_THE_TOKENS}
+        return given | {
+            "path (its text)": self.store.train.digest,
+            "val_path (its text)": self.store.val.digest,
+            "tokenizer": tokenizer,
+            "seq_len": self.seq_len,
+            "global_batch_size": self.global_batch_size,
+            "mask_documents": self.mask_documents,
+        }
+
+    def notes(self) -> list[str]:
+        return [note for note in (self.store.summary, self.store.warning) if note]
+
+    def was_misread(self) -> bool:
+        return self.corpus.was_misread
+
+    def __str__(self) -> str:
+        return f"{self.corpus}, {len(self.store.train.tokens):,} + {len(self.store.val.tokens):,} tokens"
+
+    @property
+    def _validation_starts(self) -> range:
+        """Every token is scored once."""
+        n_targets = len(self.store.val.tokens) - 1
+        return range(0, n_targets, min(self.seq_len, n_targets))
 
     @property
     def _separator(self) -> int | None:
         return self.tokenizer.end_of_text if self.mask_documents else None
-
-
-@dataclass
-class Batches:
-    """`batch(index)` for each index. For CUDA, a thread prepares the next one in pinned memory."""
-
-    batch: Callable[[int], Batch]
-    indices: range
-    device: torch.device
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def __iter__(self) -> Iterator[Batch]:
-        if self.device.type != "cuda" or not self.indices:
-            yield from map(self.batch, self.indices)
-            return
-        with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(self.device,)) as thread:
-            ahead = thread.submit(self._pinned, self.indices[0])
-            for index in self.indices[1:]:
-                ready, ahead = ahead.result(), thread.submit(self._pinned, index)
-                yield ready
-            yield ahead.result()
-
-    def _pinned(self, index: int) -> Batch:
-        tokens, targets, documents = self.batch(index)
-        return Batch(tokens.pin_memory(), targets.pin_memory(), None if documents is None else documents.pin_memory())

@@ -1,84 +1,122 @@
 """What makes two runs the same experiment."""
 
-import ast
-import inspect
-import textwrap
-from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
-
-from torch import nn
 
 from zoo.components.roles import description_of
 from zoo.data.store import fingerprint
-from zoo.registry import Part, flatten, is_built_in
-from zoo.training.datamodule import TextData
+from zoo.registry import PARTS, Part, class_and_options, describe, flatten, is_built_in, keys_at_default, resolve
 from zoo.training.module import LanguageModel
+from zoo.training.recipe import described
+from zoo.training.source import BatchSource, constructor_parameters
+from zoo.training.users_code import class_hash, code_hash, is_users
 
 Settings = dict[str, Any]
 
-TEXT = ("data.path (its text)", "data.val_path (its text)")
 ORIGIN = "model.pretrained (its weights)"
+RULES = "(the version of these rules)"  # the first release's identities lack it
 TRAINER_KEYS = ["max_steps", "gradient_clip_val", "gradient_clip_algorithm", "precision", "log_every_n_steps"]
 TRAINER_KEYS += ["val_check_interval", "limit_train_batches", "limit_val_batches"]
+_SLOTS = ("optimizer", "schedule", "objective")
+_FREE = ("model.compile", "model.net.activation_checkpointing")  # they change no result
 
 
-def recipe(model: LanguageModel, data: TextData, trainer: Settings) -> Settings:
+def config_of(model: LanguageModel, data: BatchSource, trainer: Settings) -> Settings:
     """A config that repeats the run, in plain values only: it goes into checkpoints."""
-    hyperparameters = {name: list(value) if type(value) is tuple else value for name, value in model.hparams.items()}
+    hparams = {name: (described if name in _SLOTS else describe)(value) for name, value in model.hparams.items()}
+    hparams = {name: list(value) if type(value) is tuple else value for name, value in hparams.items()}
     return {
         "seed_everything": data.seed,
-        "model": {"net": description_of(model.net), **hyperparameters},
+        "model": {"net": description_of(model.net), **hparams},
         "data": data.options(),
         "trainer": {name: trainer[name] for name in TRAINER_KEYS if isinstance(trainer.get(name), int | float | str)},
     }
 
 
-def identity(model: LanguageModel, data: TextData, trainer: Settings) -> Settings:
+@dataclass
+class Experiment:
     """The settings that decide the weights, apart from the run's length, under the keys that users know."""
-    store, clip = data.store, float(trainer.get("gradient_clip_val", 0))
-    settings = flatten(recipe(model, data, trainer)["model"], "model.")
-    for key in ("model.compile", "model.net.activation_checkpointing"):
-        settings.pop(key, None)
-    return (
-        settings
-        | _own_code(model.net)
-        | {
-            ORIGIN: model.origin,
-            "seed_everything": data.seed,
-            TEXT[0]: store.train.digest,
-            TEXT[1]: store.val.digest,
-            "data.tokenizer": "bytes" if store.tokenizer.vocab_size == 257 else fingerprint(store.tokenizer.describe()),
-            "data.seq_len": data.seq_len,
-            "data.global_batch_size": data.global_batch_size,
-            "data.mask_documents": data.mask_documents,
+
+    identity: Settings
+    released_identity: Settings  # as the first release took it; its runs go on under its rules
+    at_default: set[str]  # keys that an older identity may lack
+    was_misread: bool  # whether the first release took other text from the corpus
+
+    @classmethod
+    def of(cls, model: LanguageModel, data: BatchSource, trainer: Settings) -> "Experiment":
+        hparams, source = config_of(model, data, trainer)["model"], data.identity()
+        clip = float(trainer.get("gradient_clip_val", 0))
+        shared = {key: value for key, value in flatten(hparams, "model.").items() if key not in _FREE}
+        shared |= {ORIGIN: model.origin, "seed_everything": data.seed} | flatten(source, "data.")
+        shared |= {
             "trainer.gradient_clip_val": clip,
             "trainer.gradient_clip_algorithm": trainer.get("gradient_clip_algorithm", "norm") if clip else None,
             "trainer.limit_train_batches (windows)": data.max_windows,
         }
-    )
+        parameters = constructor_parameters(type(model))
+        at_default = keys_at_default(hparams, parameters, "model.")
+        at_default |= keys_at_default(source, constructor_parameters(type(data)), "data.")
+        for name in _SLOTS:  # their defaults are names
+            if hparams.get(name) == described(parameters[name].default):
+                at_default |= flatten({name: hparams[name]}, "model.").keys()
+
+        parts = {base for module in model.net.modules() for base in type(module).__mro__ if issubclass(base, Part)}
+        old_hashes = {f"{part.__name__} (its code)": class_hash(part) for part in parts if not is_built_in(part)}
+        released = shared | {key: value for key, value in sorted(old_hashes.items()) if value}
+        if model.net.start_token is None:  # it did not count weights that the user had loaded by hand
+            released[ORIGIN] = None
+        return cls(
+            shared | _users_code(model, data) | _frozen(model) | {RULES: 2}, released, at_default, data.was_misread()
+        )
+
+    def under_the_rules_of(self, stored: Settings) -> Settings:
+        return self.identity if RULES in stored else self.released_identity
+
+    def changes(self, stored: Settings) -> list[str]:
+        """The keys in which a stored identity differs. An option that is newer than it counts as its default there."""
+        current = self.under_the_rules_of(stored)
+        newer = {key: value for key, value in current.items() if key in self.at_default and not _holds(stored, key)}
+        return differences(stored | newer, current)
+
+    def folder_suffix(self) -> str:
+        """A hash of the settings that are not at their defaults."""
+        chosen = {key: value for key, value in self.identity.items() if key not in self.at_default}
+        return fingerprint({key: float(value) if type(value) is int else value for key, value in chosen.items()})[:10]
 
 
-def _own_code(net: nn.Module) -> Settings:
-    """A hash of each class of the user's parts. Comments and layout do not count."""
-    classes = {cls for module in net.modules() for cls in type(module).__mro__ if issubclass(cls, Part)}
-    hashes = {}
-    for cls in classes:
-        if not is_built_in(cls):
-            with suppress(OSError, TypeError, SyntaxError):  # a class from an interactive session has no source
-                code = ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(cls))))
-                hashes[f"{cls.__name__} (its code)"] = fingerprint(code)
-    return dict(sorted(hashes.items()))
+def is_text(key: str) -> bool:
+    return key.endswith("(its text)")
+
+
+def is_code(key: str) -> bool:
+    return key.endswith("(its code)")
 
 
 def differences(old: Settings, new: Settings) -> list[str]:
     """The keys whose values differ. Of two different parts, only the options that both have count."""
-    keys = [key for key in old | new if old.get(key) != new.get(key)]
+    keys = [key for key in old | new if old.get(key) != new.get(key) or _holds(old, key) != _holds(new, key)]
     return [
         key for key in keys if (key in old and key in new) or not any(key.startswith(f"{other}.") for other in keys)
     ]
 
 
-def folder_suffix(settings: Settings) -> str:
-    """Six characters for the settings and four for the text, so a run on changed text can be told from a new one."""
-    others = {key: float(value) if type(value) is int else value for key, value in settings.items() if key not in TEXT}
-    return fingerprint(others)[:6] + fingerprint([settings[key] for key in TEXT])[:4]
+def _holds(settings: Settings, key: str) -> bool:
+    """Whether the key is there, with a value or with items of its own."""
+    return key in settings or any(other.startswith(f"{key}.") for other in settings)
+
+
+def _users_code(model: LanguageModel, data: BatchSource) -> Settings:
+    optimizer, _ = class_and_options(resolve(described(model.hparams["optimizer"])))
+    used = {type(data), type(model.schedule), *map(type, model.modules())}
+    if isinstance(optimizer, type):
+        used.add(optimizer)
+    own = [cls for cls in used if is_users(cls) or (cls in PARTS.values() and not is_built_in(cls))]
+    hashes: dict[str, list[str]] = {}
+    for cls in own:
+        hashes.setdefault(f"{cls.__name__} (its code)", []).append(code_hash(cls))
+    return {key: " ".join(sorted(values)) for key, values in sorted(hashes.items())}
+
+
+def _frozen(model: LanguageModel) -> Settings:
+    names = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
+    return {"model (its frozen weights)": fingerprint(names)} if names else {}

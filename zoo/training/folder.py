@@ -1,21 +1,23 @@
-"""The run folder: whose it is, how far it got, and where training takes up. docs/formats.md describes its files."""
+"""The run folder: whose it is, how far it got, and where training resumes. docs/formats.md describes its files."""
 
-import glob
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from zoo.errors import ZooError
-from zoo.files import read_json, write_json
+from zoo.files import locked, read_json, write_json
 from zoo.io import checkpoint
-from zoo.training.experiment import Settings, differences, folder_suffix
+from zoo.training.experiment import RULES, Experiment, Settings, is_text
+from zoo.training.history import History
 
-FORMAT = 1
+FORMAT = 2
 _ELSEWHERE = "pass another --trainer.default_root_dir"
+
+
+class OtherExperiment(ZooError):
+    """A folder or a checkpoint belongs to other settings."""
 
 
 @dataclass
@@ -23,113 +25,136 @@ class Run:
     """One experiment in one folder. Making and planning it writes nothing."""
 
     folder: Path
-    identity: Settings
+    experiment: Experiment
     max_steps: int
-    start: Path | None = None  # the checkpoint that training takes up from
-    step: int = 0
-    rows: list[dict[str, Any]] = field(default_factory=list)  # of metrics.csv
     notes: list[str] = field(default_factory=list)  # what the user should know of the plan
+    breaches: list[str] = field(default_factory=list)  # checks that the model fails, with the user's leave
 
-    @property
-    def finished(self) -> bool:
-        return self.step >= self.max_steps
+    def __post_init__(self) -> None:
+        self.identity = self.experiment.identity
+        self.start: Path | None = None  # the checkpoint that training resumes from; the rest is what that holds
+        self.step, self.history = 0, History()
+        self.callback_states: dict[str, Any] = {}
+        self.tensorboard_versions: list[int | str] = []
 
     @property
     def last(self) -> Path:
         return self.folder / "checkpoints" / "last.ckpt"
 
-    @classmethod
-    def in_default_folder(cls, name: str, identity: Settings, max_steps: int) -> "Run":
-        """This experiment's folder under `runs/`. A run shorter than the one that is there gets its own."""
-        suffix, runs = folder_suffix(identity), Path("runs")
-        for ending in (f"{suffix}-{max_steps}", suffix):
-            for folder in sorted(runs.glob(f"*-{ending}")):
-                if _record(folder).get("max_steps", 0) > max_steps:
-                    return cls(runs / f"{name}-{suffix}-{max_steps}", identity, max_steps)
-                return cls(folder, identity, max_steps)
-        run = cls(runs / f"{name}-{suffix}", identity, max_steps)
-        for other in sorted(runs.glob(f"{glob.escape(name)}-{suffix[:6]}????"))[:1]:
-            run.notes.append(f"The text differs from that of {other}, so this is a new run.")
-        return run
-
     def plan(self, given: Path | None = None) -> None:
-        """Find where to take up: the folder's newest whole checkpoint, or `given` if that is further on."""
-        record, damaged = _record(self.folder), []
+        """Find where to resume: the folder's newest intact checkpoint, or `given` if that is further on."""
+        record = read_record(self.folder)
         if record:
             self._require_same(self.folder, record, f"To start a new run, {_ELSEWHERE}.")
+        damaged = self._resume_from_folder()
+        if given and not (self.start and given.exists() and given.samefile(self.start)):
+            self._resume_from(given, "To start a new run from its weights, use --model.pretrained.")
+
+        if self.start is None:
+            self._plan_fresh_start(record, damaged)
+        elif damaged:
+            self.notes.append(f"{' and '.join(damaged)}: damaged, so the run goes back to {self.start.name}.")
+        if not record and self.start != self.last and not damaged:
+            self._require_no_foreign_files()
+
+    def _resume_from_folder(self) -> list[str]:
+        """Returns the names of the damaged checkpoints that were passed over."""
+        damaged = []
         for path in checkpoint.candidates(self.folder):
             try:
-                self._take_up(path, f"To start a new run, {_ELSEWHERE}.")
+                self._resume_from(path, f"To start a new run, {_ELSEWHERE}.")
                 break
             except checkpoint.DamagedCheckpoint:
                 damaged.append(path.name)
-        if given and not (self.start and given.exists() and given.samefile(self.start)):
-            self._take_up(given, "To start a new run from its weights, use --model.pretrained.")
-        if damaged and self.start:
-            self.notes.append(f"{' and '.join(damaged)}: damaged, so the run goes back to {self.start.name}.")
-        elif not self.start and (damaged or record.get("saved")):
-            state = f"{', '.join(damaged)}: damaged" if damaged else "they are gone"
-            raise ZooError(f"{self.folder} has no usable checkpoint ({state}). Restore one, or {_ELSEWHERE}.")
-        elif not self.start and record:
-            self.notes.append(f"{self.folder} has no checkpoint yet, so the run starts from step 0.")
-        elif not record and self.start != self.last:
-            for name in ("config.yaml", "metrics.csv", "loss.png"):
-                if (self.folder / name).exists():
-                    raise ZooError(f"{self.folder} is no run folder, and its {name} would be lost. So {_ELSEWHERE}.")
-        if self.start and not self.finished:
-            self.notes.append(f"Resuming at step {self.step} of {self.max_steps}, from {self.start}.")
+        return damaged
 
-    def _take_up(self, path: Path, advice: str) -> None:
+    def _resume_from(self, path: Path, advice: str) -> None:
         saved = checkpoint.read(path)
         if "run" not in saved or "optimizer_states" not in saved:
             raise ZooError(f"{path} holds no run to resume. To start from its weights, use --model.pretrained.")
-        self._require_same(path, saved["run"], advice)
+        record = saved["run"]
+        self._require_same(path, record, advice)
         if self.start and saved["global_step"] <= self.step:
             self.notes.append(f"{self.folder} is at or past {path}. To branch off from that file, {_ELSEWHERE}.")
             return
-        self.start, self.step, self.rows = path, saved["global_step"], saved["run"]["metrics"]
-        if (before := saved["run"]["max_steps"]) != self.max_steps:
+        self.start, self.step, self.callback_states = path, saved["global_step"], saved.get("callbacks", {})
+        self.identity = self.experiment.under_the_rules_of(record["identity"])
+        self.history = history_in(saved)
+        self.tensorboard_versions = record.get("tensorboard", []) if path.parent == self.last.parent else []
+        if (before := record["max_steps"]) != self.max_steps:
             self.notes.append(f"The run grows from {before} to {self.max_steps} steps; its schedule is recomputed.")
 
-    def _require_same(self, place: Path, record: dict[str, Any], advice: str) -> None:
-        old, new = record["identity"], self.identity
-        lines = [f"  {key}: {old.get(key)} there, {new.get(key)} here" for key in differences(old, new)]
-        if record["max_steps"] > self.max_steps:
-            lines.append(
-                f"  trainer.max_steps: {record['max_steps']} there, {self.max_steps} here; a run can only grow"
+    def _plan_fresh_start(self, record: Settings, damaged: list[str]) -> None:
+        if damaged or record.get("saved"):
+            state = f"{', '.join(damaged)}: damaged" if damaged else "they are gone"
+            raise ZooError(f"{self.folder} has no usable checkpoint ({state}). Restore one, or {_ELSEWHERE}.")
+        if record:
+            self.notes.append(f"{self.folder} has no checkpoint yet, so the run starts from step 0.")
+
+    def _require_no_foreign_files(self) -> None:
+        for name in ("config.yaml", "metrics.csv", "loss.png"):
+            if (self.folder / name).exists():
+                raise ZooError(f"{self.folder} is no run folder, and its {name} would be lost. So {_ELSEWHERE}.")
+
+    def _require_same(self, place: Path, record: Settings, advice: str) -> None:
+        old = record["identity"]
+        new, changes = self.experiment.under_the_rules_of(old), self.experiment.changes(old)
+        if is_misread_run(old, self.experiment):
+            raise ZooError(
+                f"{place} was trained by an earlier zoo, which misread these files, so that run cannot go on.\n"
+                f"To go on from its weights, pass --model.pretrained {place} and another --trainer.default_root_dir."
             )
+        lines = [f"  {key}: {old.get(key)} there, {new.get(key)} here" for key in changes]
+        if (planned := record["max_steps"]) > self.max_steps:
+            lines.append(f"  trainer.max_steps: {planned} there, {self.max_steps} here; a run can only grow")
         if lines:
-            raise ZooError("\n".join([f"{place} holds a different experiment:", *lines, advice]))
+            raise OtherExperiment("\n".join([f"{place} holds a different experiment:", *lines, advice]))
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Hold the folder against other runs. The lock ends with the process, however that ends."""
-        lock = FileLock(self.folder / ".lock", timeout=0)
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise ZooError(f"Another run is using {self.folder}. Wait for it, or {_ELSEWHERE}.") from None
-        except OSError as error:
-            raise ZooError(f"Could not write to the run folder {self.folder}: {error.strerror}.") from None
-        try:
+        """Hold the folder against other runs."""
+        with ExitStack() as stack:
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(locked(self.folder / ".lock", wait=False))
+            except TimeoutError:
+                raise ZooError(f"Another run is using {self.folder}. Wait for it, or {_ELSEWHERE}.") from None
+            except OSError as error:
+                raise ZooError(f"Could not write to the run folder {self.folder}: {error.strerror}.") from None
             self.write_record(saved=bool(checkpoint.candidates(self.folder)))
             yield
-        finally:
-            lock.release()
+
+    def record(self) -> Settings:
+        return {"max_steps": self.max_steps, "identity": self.identity, "breaches": self.breaches}
 
     def write_record(self, saved: bool) -> None:
-        record = {"format": FORMAT, "max_steps": self.max_steps, "saved": saved, "identity": self.identity}
-        write_json(self.folder / "run.json", record)
+        write_json(self.folder / "run.json", {"format": FORMAT, "saved": saved} | self.record())
 
 
-def _record(folder: Path) -> dict[str, Any]:
+def history_in(saved: checkpoint.Checkpoint) -> History:
+    metrics = saved["run"]["metrics"]
+    return History.parse(metrics) if isinstance(metrics, str) else History(metrics)  # version 1 has a list of rows
+
+
+def is_misread_run(stored: Settings, experiment: Experiment) -> bool:
+    """Whether the first release ran this very experiment, but on other text than the files hold."""
+    changes = experiment.changes(stored)
+    follows_from_text = all(is_text(key) or key == "data.tokenizer" for key in changes)
+    return RULES not in stored and experiment.was_misread and any(map(is_text, changes)) and follows_from_text
+
+
+def read_record(folder: Path) -> Settings:
+    """A folder's run.json, or nothing if it has none."""
     if not (path := folder / "run.json").is_file():
         return {}
+    advice = "Delete that file, and the run goes on from its checkpoints."
     try:
         record = read_json(path)
     except ZooError as error:
-        raise ZooError(f"{error}\nDelete that file, and the run goes on from its checkpoints.") from None
-    if record.get("format") != FORMAT:
+        raise ZooError(f"{error}\n{advice}") from None
+    if record.get("format") not in range(1, FORMAT + 1):
         raise ZooError(f"{path} is from a newer zoo or another program. Upgrade zoo, or {_ELSEWHERE}.")
+    for name, kind in (("max_steps", int), ("saved", bool), ("identity", dict)):
+        if type(record.get(name)) is not kind:
+            raise ZooError(f"{path} has no valid {name}. {advice}")
     return record

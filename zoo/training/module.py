@@ -1,49 +1,63 @@
-"""The LightningModule: next-token training for any decoder."""
+"""The LightningModule: a decoder, an objective, an optimizer and a schedule."""
 
+import copy
 import math
-from typing import Any, Literal
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from zoo.components.head import Head
 from zoo.components.roles import Block, Decoder
-from zoo.data.sampler import IGNORE, Batch
+from zoo.components.terms import collect
+from zoo.data.sampler import Batch
 from zoo.data.store import fingerprint
-from zoo.data.tokenizers import first_token
-from zoo.errors import require_choice, require_positive, require_share, require_within
+from zoo.data.tokenizers import Tokenizer
+from zoo.errors import ZooError, require_positive, require_share, require_within
 from zoo.io import checkpoint
-from zoo.optim.groups import parameter_groups
-from zoo.optim.muon import MuonAdamW
-from zoo.optim.schedule import rate_factor
-from zoo.optim.shards import whole
-from zoo.training import internals
+from zoo.models.build import build
+from zoo.objectives import Objective, cross_entropy
+from zoo.optim.schedules import Schedule, set_rates
+from zoo.registry import make
+from zoo.training import internals, recipe
+from zoo.training.connect import connect
 from zoo.training.score import Score
+from zoo.training.source import BatchSource
+from zoo.training.step import Step, as_batch
 
 
 class LanguageModel(internals.QuickModule):
-    """Trains a decoder to predict the next token of a `TextData`.
+    """Trains a decoder, on a `TextData` or on any loader of (tokens, targets).
 
     Args:
         net: The model.
-        optimizer: muon, for Muon on the blocks' matrices and AdamW on the rest, or adamw alone.
-        lr: AdamW's peak rate.
+        optimizer: muon (Muon on the blocks' matrices, AdamW on the rest), adamw, or any that `zoo list` shows.
+        lr: The peak rate; under muon, AdamW's.
         muon_lr: Muon's peak rate.
-        embedding_lr: AdamW's peak rate for embeddings that are not also the head; lr by default.
-        weight_decay: Decoupled decay of matrices, in proportion to their rate.
-        betas: AdamW's two decay rates.
+        embedding_lr: The peak rate for embeddings that are not also the head; lr by default.
+        weight_decay: The decay of matrices; under muon and adamw, decoupled and in proportion to their rate.
+        betas: AdamW's two decay rates, under muon and adamw.
         momentum: Muon's momentum.
         warmup_steps: Steps over which the rates rise from zero.
         decay_share: The last share of the run, over which the rates fall linearly.
         final_lr_share: The share of the peak to which they fall.
         compile: Whether torch.compile is applied to each block and to the head.
+        schedule: How the rates change over the run.
+        objective: What the model is trained to do.
+        lr_scales: Factors on the rate, by patterns of parameter names: {"blocks.0.*": 0.5}.
+        decay_scales: Factors on the weight decay, likewise.
+        frozen: Patterns of the parameters that are not trained.
     """
 
     def __init__(
         self,
         net: Decoder,
         *,
-        optimizer: Literal["muon", "adamw"] = "muon",
+        optimizer: Callable[[Iterable], Optimizer] | dict[str, Any] | str = "muon",
         lr: float = 0.003,
         muon_lr: float = 0.02,
         embedding_lr: float | None = None,
@@ -54,84 +68,115 @@ class LanguageModel(internals.QuickModule):
         decay_share: float = 0.6,
         final_lr_share: float = 0.0,
         compile: bool = False,
+        schedule: dict[str, Any] | str | Callable[..., Schedule] = "WarmupStableDecay",
+        objective: dict[str, Any] | str | Callable[..., Objective] = "NextToken",
+        lr_scales: dict[str, float] | None = None,
+        decay_scales: dict[str, float] | None = None,
+        frozen: list[str] | None = None,
     ) -> None:
         super().__init__()
-        require_choice("optimizer", optimizer, ("muon", "adamw"))
         require_positive(lr=lr, muon_lr=muon_lr, embedding_lr=embedding_lr)
         require_within(0, math.inf, weight_decay=weight_decay, warmup_steps=warmup_steps)
         require_within(0, 1, momentum=momentum, **{f"betas[{i}]": beta for i, beta in enumerate(betas)})
         require_share(decay_share=decay_share, final_lr_share=final_lr_share)
         self.save_hyperparameters(ignore="net")
+        recipe.make_plain(self.hparams, optimizer=optimizer, schedule=schedule, objective=objective)
+        self._hparams_initial = copy.deepcopy(self.hparams)  # what the loggers get
+
         self.net = net.train()
-        self.origin = None if net.start_token is None else _fingerprint(net)  # only trained weights know a tokenizer
-        self.schedule = warmup_steps, decay_share, final_lr_share
+        self.origin = _fingerprint(net) if getattr(net, "is_pretrained", False) else None
+        self.objective = make(Objective, objective, *recipe.objective_sizes(net))
+        self.schedule = make(Schedule, schedule, **{name: self.hparams[name] for name in Schedule.supplied})
         self.score = Score()
-        self.losses: list[Tensor] = []  # of the micro-batches of the step under way
-        self.latest: dict[str, Tensor] = {}  # the latest step's train_loss and grad_norm, on this rank's device
+        self.tokenizer: Tokenizer | None = None  # known if the data is a source of ours
+        self.step: Step | None = None  # the optimizer step under way, or else the latest
+        self.grad_norm: Tensor | None = None  # the latest step's, before clipping
+        self.rate: float | None = None  # the latest step's, in the first group
+        self.logged_names: set[str] = set()  # what has gone through `log` since metrics.csv last took it
+        recipe.freeze_and_validate(self.trained(), self.hparams)
+
+    def trained(self) -> nn.Module:
+        """The net and the objective, with the names that patterns and the optimizer's state go by."""
+        return recipe.Joined(self.net, self.objective)
 
     def forward(self, batch: Batch) -> Tensor:
-        documents = {} if batch.documents is None else {"documents": batch.documents}
-        return self.net(batch.tokens, targets=batch.targets, **documents)
-
-    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
-        return batch if device.type == "cpu" else super().transfer_batch_to_device(batch, device, dataloader_idx)
+        """The mean cross-entropy."""
+        return cross_entropy(self.net, as_batch(batch))
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        loss = self(batch)
-        self.losses.append(loss.detach())
-        return loss
+        batch = as_batch(batch)
+        if self.step is None or batch_idx % self.trainer.accumulate_grad_batches == 0:
+            self.step = Step(self.trainer, batch, batch_idx)
+        with collect() as terms:
+            sums = self.objective(self.net, batch)
+        return self.step.add(sums, terms, batch)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self.score.update(self(batch), (batch.targets != IGNORE).sum())
+        self.score.update(self(batch), as_batch(batch).n_targets)
 
     def on_validation_epoch_end(self) -> None:
-        self.log_dict(self.score.compute(), prog_bar=True)
-        self.score.reset()
+        if self.score.update_called:
+            self.log_dict(self.score.compute(), prog_bar=True)
+            self.score.reset()
 
-    def configure_optimizers(self) -> MuonAdamW:
-        options: Any = self.hparams
-        blocks = [module for module in self.net.modules() if isinstance(module, Block) and options.optimizer == "muon"]
-        rates = options.lr, options.muon_lr, options.embedding_lr or options.lr
-        groups = parameter_groups(self.net, blocks, *rates, options.weight_decay)
-        return MuonAdamW(groups, options.betas, options.momentum)
+    def configure_optimizers(self) -> Optimizer:
+        return recipe.optimizer_for(self.trained(), self.hparams)
 
-    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+    def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
         trainer = self.trainer
-        step = trainer.global_step
-        factor = rate_factor(step, trainer.max_steps, *self.schedule)
-        for group in optimizer.param_groups:
-            group["lr"] = group["peak_lr"] * factor
-        self.latest["train_loss"] = self.losses[0] if len(self.losses) == 1 else torch.stack(self.losses).mean()
-        self.losses.clear()
-        if internals.is_logging_step(trainer, step + 1):
-            self.log("train_loss", self.latest["train_loss"], prog_bar=True, sync_dist=True)
+        if not trainer.lr_scheduler_configs:  # a subclass's scheduler, or a tuner's, takes the schedule's place
+            set_rates(optimizer, self.schedule(trainer.global_step, self._total_steps()))
+        self.rate = float(optimizer.param_groups[0]["lr"])
+        super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
+        if self.step is not None:
+            self.step.update_buffers()
+            if internals.is_logging_step(trainer, trainer.global_step + 1):
+                self.log_dict(self.step.values, prog_bar=True)
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
-        """Clip as Lightning does, but keep the norm: it also shows whether every gradient is finite."""
-        params = [param for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
-        norms = torch._foreach_norm([param.grad for param in params])  # get_total_norm costs a tiny model 1% more
-        norm = self.latest["grad_norm"] = whole(torch.linalg.vector_norm(torch.stack(norms)))
-        if gradient_clip_val and gradient_clip_algorithm == "value":
-            torch.nn.utils.clip_grad_value_(params, gradient_clip_val)
-        elif gradient_clip_val:
-            torch.nn.utils.clip_grads_with_norm_(params, gradient_clip_val, norm)
+        self.grad_norm = recipe.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
+
+    def log(self, name: str, *args: Any, **kwargs: Any) -> None:
+        super().log(name, *args, **kwargs)
+        if kwargs.get("logger") is not False:
+            self.logged_names.add(name)
 
     def setup(self, stage: str) -> None:
-        store = self.trainer.datamodule.store  # type: ignore[attr-defined]
-        self.tokenizer, self.score.tokens_per_byte = store.tokenizer, len(store.val.tokens) / max(store.val.n_bytes, 1)
-        self.net.used_vocab_size, self.net.start_token = self.tokenizer.vocab_size, first_token(self.tokenizer)
+        if source := self._source():
+            connect(self, source, self.trainer, training=stage == "fit")
         for module in self.net.modules():
             if self.hparams["compile"] and isinstance(module, Block | Head):
                 module.compile()  # in place, so the weights keep their names and the blocks share one graph
 
     def on_save_checkpoint(self, saved: dict[str, Any]) -> None:
-        del saved["loops"]  # they count micro-batches, which would tie the file to one number of devices
-        saved |= checkpoint.header(self.net, self.tokenizer)
+        if self._source():
+            del saved["loops"]  # they count micro-batches, which would tie the file to one number of devices
+        with suppress(ZooError, AttributeError):  # a net with no description is given to load_from_checkpoint again
+            saved |= checkpoint.header(self.net, self.tokenizer)
 
     def on_load_checkpoint(self, saved: dict[str, Any]) -> None:
-        internals.skip_to_step(self.trainer, saved["global_step"])
+        if "loops" not in saved and self._trainer is not None:
+            internals.skip_to_step(self.trainer, saved["global_step"])
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
+        """As in Lightning. The net is built from the checkpoint's description, unless you pass `net`."""
+        if "net" not in kwargs:
+            kwargs["net"] = build(checkpoint.description_in(checkpoint.read(Path(checkpoint_path))))
+        kwargs.setdefault("weights_only", True)
+        model = super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        model.net.is_pretrained, model.origin = True, _fingerprint(model.net)
+        return model
+
+    def _source(self) -> BatchSource | None:
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        return data if isinstance(data, BatchSource) else None
+
+    def _total_steps(self) -> int:
+        total = self.trainer.max_steps if self._source() else self.trainer.estimated_stepping_batches
+        return int(total) if 0 < total < math.inf else sys.maxsize  # a run with no end never decays
 
 
 def _fingerprint(net: Decoder) -> str:

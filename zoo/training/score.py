@@ -20,7 +20,7 @@ class Score(Metric):
 
     def __init__(self) -> None:
         super().__init__()
-        self.tokens_per_byte = 1.0
+        self.tokens_per_byte: float | None = None  # unknown for a loader of the user's own
         self.add_state("nats", torch.zeros(()), dist_reduce_fx="sum")
         self.add_state("lost", torch.zeros(()), dist_reduce_fx="sum")
         self.add_state("tokens", torch.zeros((), dtype=torch.int64), dist_reduce_fx="sum")
@@ -34,4 +34,7 @@ class Score(Metric):
 
     def compute(self) -> dict[str, Tensor]:
         loss = self.nats / self.tokens
-        return {"val_loss": loss, "val_perplexity": loss.exp(), "val_bpb": loss * self.tokens_per_byte / math.log(2)}
+        figures = {"val_loss": loss, "val_perplexity": loss.exp()}
+        if self.tokens_per_byte is not None:
+            figures["val_bpb"] = loss * self.tokens_per_byte / math.log(2)
+        return figures

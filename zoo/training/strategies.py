@@ -1,19 +1,22 @@
-"""How a run is spread over devices, and how Lightning reaches our checkpoint files."""
+"""How a run is spread over devices."""
 
+from collections.abc import Mapping
 from functools import reduce
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.plugins.io import CheckpointIO
+from lightning import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning_utilities import apply_to_collection
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
+from zoo.components.context import Context
 from zoo.components.roles import Block
-from zoo.io import checkpoint
-from zoo.optim.shards import whole
+from zoo.errors import ZooError
+from zoo.optim.shards import full_tensor, shard_state
+from zoo.training.internals import LeanCallback
 
 
 class FSDP2Strategy(DDPStrategy):
@@ -30,11 +33,22 @@ class FSDP2Strategy(DDPStrategy):
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard  # slow to import
 
-        net = self._module.net
+        model = self._module
+        for name, _ in model.named_parameters():
+            if not name.startswith(("net.", "objective.")):
+                raise ZooError(f"fsdp2 shards the net and the objective, so move the parameter {name} into either.")
         mesh = init_device_mesh(self.root_device.type, (self.world_size,))
-        for block in reversed([module for module in net.modules() if isinstance(module, Block)]):
+        for block in reversed([module for module in model.modules() if isinstance(module, Block)]):
+            block.register_forward_hook(_output_last)
             fully_shard(block, mesh=mesh)
-        fully_shard(net, mesh=mesh)  # the embedding and the head stay in one group, and so stay tied
+        for root in (model.net, model.objective):  # the embedding and the head stay in one group, and so stay tied
+            fully_shard(root, mesh=mesh)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        super().load_optimizer_state_dict(checkpoint)
+        for optimizer in self.optimizers:  # one that a subclass of LanguageModel made has loaded whole tensors
+            for param, state in optimizer.state.items():
+                state.update({key: shard_state(value, param) for key, value in state.items()})
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         self.reshard()
@@ -49,6 +63,7 @@ class FSDP2Strategy(DDPStrategy):
     def reshard(self) -> None:
         """The root's weights stay gathered after a forward pass that has no backward pass."""
         self._module.net.reshard()
+        self._module.objective.reshard()
 
     @property
     def _module(self) -> Any:
@@ -56,13 +71,27 @@ class FSDP2Strategy(DDPStrategy):
 
     def _gathered(self, state: dict[str, Any]) -> dict[str, Any]:
         def to_first_rank(tensor: Tensor) -> Tensor | None:
-            gathered = whole(tensor)
+            gathered = full_tensor(tensor)
             return gathered.cpu() if self.is_global_zero else None
 
         return apply_to_collection(state, Tensor, to_first_rank)
 
 
-def mean_in_rank_order(_: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+def _output_last(block: Block, args: tuple[Any, ...], output: Tensor) -> Tensor:
+    """FSDP2 gathers a block's weights when the backward pass reaches its output, which must precede any added loss."""
+    has_terms = len(args) > 1 and isinstance(args[1], Context) and args[1].outbox.records
+    return output.clone() if has_terms else output
+
+
+class OrderedReduction(LeanCallback):
+    """Makes DDP on more than two CPUs repeat bit for bit. Two terms have the same sum in either order."""
+
+    def on_train_start(self, trainer: Trainer, model: Any) -> None:
+        if isinstance(trainer.model, DistributedDataParallel) and trainer.world_size > 2 and model.device.type == "cpu":
+            trainer.model.register_comm_hook(None, _mean_in_rank_order)
+
+
+def _mean_in_rank_order(_: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     """A DDP hook whose rounding does not depend on the layout of the buckets, which differs just after a resume."""
     parts = [torch.empty_like(bucket.buffer()) for _ in range(dist.get_world_size())]
     gathering = dist.all_gather(parts, bucket.buffer(), async_op=True)
@@ -72,24 +101,3 @@ def mean_in_rank_order(_: None, bucket: dist.GradBucket) -> torch.futures.Future
         return reduce(torch.add, parts) / len(parts)
 
     return gathering.get_future().then(mean)
-
-
-class CheckpointFiles(CheckpointIO):
-    """Atomic, checked files. Saving `last.ckpt` keeps the one before as `previous.ckpt`."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.last_is_whole = True
-
-    def save_checkpoint(self, saved: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
-        path = Path(path)
-        is_last = path.name == "last.ckpt"
-        saved = apply_to_collection(saved, Tensor, Tensor.cpu)
-        checkpoint.write(saved, path, path.with_name("previous.ckpt") if is_last and self.last_is_whole else None)
-        self.last_is_whole |= is_last
-
-    def load_checkpoint(self, path: str | Path, map_location: Any = None, weights_only: Any = None) -> dict[str, Any]:
-        return checkpoint.read(Path(path))
-
-    def remove_checkpoint(self, path: str | Path) -> None:
-        Path(path).unlink(missing_ok=True)

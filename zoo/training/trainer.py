@@ -1,14 +1,9 @@
 """From the options that Lightning's users know to a Trainer for a run that counts in optimizer steps."""
 
-import logging
 import math
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning import Trainer
 from lightning.pytorch.callbacks import (
     Checkpoint,
@@ -19,14 +14,17 @@ from lightning.pytorch.callbacks import (
     ProgressBar,
     StochasticWeightAveraging,
 )
-from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.precision import Precision
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from zoo.errors import ZooError, require_choice, require_positive, require_within
 from zoo.hardware import native_bf16
-from zoo.training.datamodule import TextData
-from zoo.training.strategies import CheckpointFiles, FSDP2Strategy
+from zoo.registry import plain
+from zoo.training.callbacks.checkpointer import CheckpointFiles
+from zoo.training.cluster import cluster_plugins, require_all_ranks
+from zoo.training.source import BatchSource
+from zoo.training.strategies import FSDP2Strategy
 
 # Where our defaults differ from Lightning's.
 DEFAULTS: dict[str, Any] = {
@@ -35,12 +33,12 @@ DEFAULTS: dict[str, Any] = {
     "num_sanity_val_steps": 0,
     "enable_model_summary": False,
 }
-_STRATEGIES = ("auto", "ddp", "fsdp2", "ddp_find_unused_parameters_true")
+_STRATEGIES = ("auto", "ddp", "fsdp2", "ddp_find_unused_parameters_true", "ddp_notebook", "ddp_fork")
 
 
-def in_steps(given: dict[str, Any], data: TextData) -> dict[str, Any]:
+def in_steps(given: dict[str, Any], data: BatchSource) -> dict[str, Any]:
     """Trainer options with everything that counts epochs turned into optimizer steps. This may shorten `data`."""
-    options = DEFAULTS | {name: value for name, value in given.items() if value is not None}
+    options = DEFAULTS | {name: plain(value) for name, value in given.items() if value is not None}
     if options.pop("accumulate_grad_batches", 1) != 1:
         raise ZooError("trainer.accumulate_grad_batches is not used. Set data.global_batch_size and micro_batch_size.")
     if count := int(options.pop("fast_dev_run", 0)):
@@ -80,8 +78,9 @@ def make_trainer(given: dict[str, Any]) -> Trainer:
     plugins.append(CheckpointFiles())
     for callback in callbacks:
         _admit(callback, options)
-    if SLURMEnvironment.detect():  # Lightning's own requeueing would save in the middle of a step
-        plugins.append(SLURMEnvironment(auto_requeue=False))
+    plugins += cluster_plugins(plugins)
+    if not isinstance(options["logger"], bool):
+        options["logger"] = [_off_the_run_folder(logger, options) for logger in as_list(options["logger"])]
     if isinstance(strategy := options.get("strategy", "auto"), str):
         require_choice("trainer.strategy", strategy, _STRATEGIES)
         options["strategy"] = FSDP2Strategy() if strategy == "fsdp2" else strategy
@@ -92,9 +91,18 @@ def make_trainer(given: dict[str, Any]) -> Trainer:
         if "precision" not in options and not any(isinstance(plugin, Precision) for plugin in plugins):
             probe = Trainer(accelerator=options.get("accelerator", "auto"), devices=1, barebones=True)
             options["precision"] = "bf16-mixed" if native_bf16(probe.strategy.root_device) else "32-true"
-        return Trainer(**options, callbacks=callbacks, plugins=plugins)
+        trainer = Trainer(**options, callbacks=callbacks, plugins=plugins)
     except (MisconfigurationException, ValueError, TypeError, ImportError) as error:
         raise ZooError(f"The trainer's options cannot be used: {error}") from None
+    require_all_ranks(trainer)
+    return trainer
+
+
+def _off_the_run_folder(logger: Any, options: dict[str, Any]) -> Any:
+    """A CSVLogger that would overwrite the run's own metrics.csv goes into a folder below it."""
+    folder = Path(options.get("default_root_dir", "."))
+    is_in_the_way = isinstance(logger, CSVLogger) and Path(logger.log_dir).resolve() == folder.resolve()
+    return CSVLogger(folder) if is_in_the_way and "default_root_dir" in options else logger
 
 
 def _admit(callback: Any, options: dict[str, Any]) -> None:
@@ -108,34 +116,3 @@ def _admit(callback: Any, options: dict[str, Any]) -> None:
 
 def as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
-
-
-@contextmanager
-def short_errors() -> Iterator[None]:
-    """Turn what Lightning refuses only once it runs, such as a misspelt `monitor`, into a message."""
-    try:
-        yield
-    except (MisconfigurationException, RuntimeError) as error:
-        if isinstance(error, MisconfigurationException) or str(error).startswith("Early stopping conditioned"):
-            raise ZooError(f"The trainer's options cannot be used: {error}") from error
-        if isinstance(error, torch.OutOfMemoryError):
-            raise ZooError(
-                "The device ran out of memory. Lower --data.micro_batch_size; the result stays the same."
-            ) from error
-        raise
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    """Keep the tips and warnings of the stack, which a user cannot act on, out of the output."""
-    logging.getLogger("lightning.pytorch.profilers").setLevel(logging.INFO)  # a report is no tip
-    loggers = {logger: logger.level for logger in map(logging.getLogger, ("lightning.pytorch", "lightning.fabric"))}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=r"(lightning|torch|torchmetrics|jsonargparse|zoo)\b")
-        try:
-            for logger in loggers:
-                logger.setLevel(logging.ERROR)
-            yield
-        finally:
-            for logger, level in loggers.items():
-                logger.setLevel(level)

@@ -1,0 +1,89 @@
+"""Starting several ranks, and letting them agree."""
+
+import os
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning import Trainer
+from lightning.pytorch.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+
+from zoo.errors import ZooError
+from zoo.training.internals import LeanCallback
+
+
+def cluster_plugins(given: list[Any]) -> list[ClusterEnvironment]:
+    """Who starts the ranks within a SLURM job: torchrun if it is in use, srun if it has several tasks, or else we."""
+    is_chosen = any(isinstance(plugin, ClusterEnvironment) for plugin in given) or TorchElasticEnvironment.detect()
+    if is_chosen or not SLURMEnvironment.detect():
+        return []
+    if os.environ["SLURM_NTASKS"] == "1":
+        return [LightningEnvironment()]
+    return [SLURMEnvironment(auto_requeue=False)]  # Lightning's requeueing would save in the middle of a step
+
+
+def require_all_ranks(trainer: Trainer) -> None:
+    environment = getattr(trainer.strategy, "cluster_environment", None)
+    wanted = trainer.num_devices * trainer.num_nodes
+    if isinstance(environment, SLURMEnvironment | TorchElasticEnvironment) and environment.world_size() != wanted:
+        raise ZooError(
+            f"The job has {environment.world_size()} processes, but trainer.devices x trainer.num_nodes is {wanted}."
+        )
+
+
+def wait_for_all_nodes(trainer: Trainer) -> object:
+    """Wait while other nodes tokenise, which may outlast the timeout of a collective. Keep the result until the end."""
+    environment = getattr(trainer.strategy, "cluster_environment", None)
+    if (
+        trainer.num_nodes == 1
+        or dist.is_initialized()
+        or not (environment and environment.creates_processes_externally)
+    ):
+        return None
+    if isinstance(environment, LightningEnvironment):  # it starts a node's other ranks later, from the first
+        return None
+    os.environ |= {"MASTER_ADDR": environment.main_address, "MASTER_PORT": str(environment.main_port)}
+    rank, size = environment.global_rank(), environment.world_size()
+    store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timedelta(days=7)))
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    store.set(f"zoo/{attempt}/{rank}", "ready")
+    store.wait([f"zoo/{attempt}/{other}" for other in range(size)], timedelta(days=7))
+    return store
+
+
+class Ranks(LeanCallback):
+    """Lets the ranks agree over the CPUs, which does not make a GPU wait, and fails at once when a rank has died."""
+
+    group: Any = None
+
+    def setup(self, trainer: Trainer, model: Any, stage: str) -> None:
+        self.group = dist.new_group(backend="gloo") if trainer.world_size > 1 else None
+
+    def highest(self, value: int) -> int:
+        if self.group is None:
+            return value
+        dist.all_reduce(tensor := torch.tensor([int(value)]), dist.ReduceOp.MAX, self.group)
+        return int(tensor)
+
+    def on_exception(self, trainer: Trainer, model: Any, exception: BaseException) -> None:
+        if self.group is not None and isinstance(exception, RuntimeError) and self._has_lost_one():
+            raise ZooError("Another rank has died. The same command resumes from the last checkpoint.") from exception
+
+    def _has_lost_one(self) -> bool:
+        """A collective with a dead rank fails at once. With live ones, it succeeds or is still waiting."""
+        try:
+            probe = dist.all_reduce(torch.tensor([0]), dist.ReduceOp.MAX, self.group, async_op=True)
+            with suppress(RuntimeError):
+                probe.wait(timedelta(seconds=2))
+            if probe.is_completed():
+                probe.wait()
+        except RuntimeError:
+            return True
+        return False

@@ -1,0 +1,113 @@
+"""From a LanguageModel's settings to its optimizer."""
+
+import math
+import warnings
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from zoo.components.roles import Block
+from zoo.errors import ZooError, require_within, suggest
+from zoo.kernels.norm import gradient_norm
+from zoo.models.declarations import parameter_kinds
+from zoo.optim.groups import matching, parameter_groups, scales
+from zoo.optim.muon import MuonAdamW
+from zoo.optim.optimizers import OURS, make_optimizer
+from zoo.optim.shards import full_tensor
+from zoo.registry import describe, find, names, plain, resolve
+
+
+class Joined(nn.Module):
+    """A net and an objective as one module, in which the net's parameters keep their own names."""
+
+    def __init__(self, net: nn.Module, objective: nn.Module) -> None:
+        super().__init__()
+        self.net, self.objective = net, objective
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        for name, parameter in super().named_parameters(*args, **kwargs):
+            yield name.removeprefix("net."), parameter
+
+
+def make_plain(hparams: MutableMapping[str, Any], **slots: Any) -> None:
+    """Turn hyperparameters into values that a checkpoint can hold, with each slot as a description."""
+    hparams.pop("_instantiator", None)  # a stock LightningCLI's, which would import what a checkpoint names
+    hparams.pop("_class_path", None)
+    hparams.update({name: plain(value) for name, value in hparams.items()})
+    for name, slot in slots.items():
+        hparams[name] = slot
+        with suppress(ZooError):  # an unregistered class works until it has to be stored
+            hparams[name] = described(slot)
+
+
+def described(slot: Any) -> Any:
+    if slot in OURS:
+        return slot
+    factory = find(slot) if isinstance(slot, str) else resolve(slot)
+    return describe(factory)
+
+
+def objective_sizes(net: nn.Module) -> tuple[int, int]:
+    """d_model and vocab_size, or zeros for a net that has no head."""
+    head = getattr(net, "head", None)
+    return getattr(head, "in_features", 0), getattr(head, "out_features", 0)
+
+
+def freeze_and_validate(trained: nn.Module, settings: Mapping[str, Any]) -> None:
+    """Freeze what `frozen` names, and refuse now what would otherwise fail as training starts."""
+    frozen = settings["frozen"] or []
+    for pattern in [frozen] if isinstance(frozen, str) else frozen:
+        for parameter in matching(trained, pattern, "model.frozen"):
+            parameter.requires_grad_(False)
+    if frozen and not any(parameter.requires_grad for parameter in trained.parameters()):
+        raise ZooError("model.frozen leaves nothing to train.")
+    for name in ("lr_scales", "decay_scales"):
+        require_within(0, math.inf, **{f"{name}[{key!r}]": value for key, value in (settings[name] or {}).items()})
+        scales(trained, settings[name], f"model.{name}")
+    known = [*OURS, *names(Optimizer)]
+    if isinstance(name := settings["optimizer"], str) and name not in known:
+        raise ZooError(f"optimizer cannot be {name!r}. {suggest(name, known)}")
+
+
+def optimizer_for(trained: nn.Module, settings: Mapping[str, Any]) -> Optimizer:
+    slot, lr, decay = settings["optimizer"], settings["lr"], settings["weight_decay"]
+    groups = parameter_groups(
+        trained,
+        [module for module in trained.modules() if isinstance(module, Block) and slot == "muon"],
+        lr,
+        settings["muon_lr"],
+        settings["embedding_lr"] or lr,
+        decay,
+        declared=parameter_kinds(trained),
+        lr_scales=scales(trained, settings["lr_scales"], "model.lr_scales"),
+        decay_scales=scales(trained, settings["decay_scales"], "model.decay_scales"),
+    )
+    if slot in OURS:
+        return MuonAdamW(groups, settings["betas"], settings["momentum"])
+    try:
+        optimizer = make_optimizer(slot, groups, lr, decay)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ZooError(f"model.optimizer cannot be used: {error}") from error
+    for name, default in (("betas", (0.9, 0.95)), ("momentum", 0.95)):  # a preset may set these, so only warn
+        is_set = not np.array_equal(settings[name], default)
+        if is_set and name in optimizer.defaults and not np.array_equal(settings[name], optimizer.defaults[name]):
+            warnings.warn(f"model.{name} is for muon and adamw. Here, set model.optimizer.{name}.", stacklevel=2)
+    return optimizer
+
+
+def clip_gradients(optimizer: Optimizer, limit: float | None, algorithm: str | None) -> Tensor:
+    """Clip as Lightning does, but return the norm: it also shows whether every gradient is finite."""
+    params = [param for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
+    if not params:
+        return torch.zeros(())
+    norm = full_tensor(gradient_norm([param.grad for param in params]))
+    if limit and algorithm == "value":
+        torch.nn.utils.clip_grad_value_(params, limit)
+    elif limit:
+        torch.nn.utils.clip_grads_with_norm_(params, limit, norm)
+    return norm

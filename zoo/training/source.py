@@ -1,0 +1,168 @@
+"""What training needs of its data, and how a step's batch is divided among ranks and micro-batches."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from lightning import LightningDataModule, Trainer
+
+from zoo.components.roles import Decoder
+from zoo.data.sampler import Batch
+from zoo.data.tokenizers import Tokenizer
+from zoo.errors import ZooError, require_positive
+from zoo.registry import plain
+
+
+class BatchSource(LightningDataModule):
+    """Numbered windows of tokens. Step n takes the windows from n x global_batch_size on, so there is no state to save.
+
+    A subclass implements the members that raise NotImplementedError here.
+    """
+
+    _given: dict[str, Any]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        self._given = dict(zip(list(inspect.signature(cls.__init__).parameters)[1:], args, strict=False)) | kwargs
+        return self
+
+    def __init__(self, seq_len: int | None, global_batch_size: int, micro_batch_size: int | None) -> None:
+        super().__init__()
+        require_positive(seq_len=seq_len, global_batch_size=global_batch_size, micro_batch_size=micro_batch_size)
+        self.seq_len, self.global_batch_size = int(seq_len or 0), int(global_batch_size)
+        self.micro_batch_size = int(micro_batch_size or global_batch_size)
+        self.seed = 0
+        self.max_windows: int | None = None  # trains on the first windows alone
+
+    def training_batch(self, numbers: range) -> Batch:
+        """The run's windows with these numbers, which depend on nothing else but `seed`."""
+        raise NotImplementedError
+
+    def validation_batch(self, numbers: range) -> Batch:
+        """The validation windows with these numbers. For none, a window with no targets."""
+        raise NotImplementedError
+
+    @property
+    def n_windows(self) -> int:
+        """The training windows in an epoch."""
+        raise NotImplementedError
+
+    @property
+    def n_validation_windows(self) -> int:
+        raise NotImplementedError
+
+    def identity(self) -> dict[str, Any]:
+        """Plain values that decide the batches. A key that ends in "(its text)" holds a hash of the data."""
+        raise NotImplementedError
+
+    def options(self) -> dict[str, Any]:
+        """Plain arguments that make this source again."""
+        return self.arguments()
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return None
+
+    @property
+    def tokens_per_byte(self) -> float | None:
+        """Of the validation text, for bits per byte."""
+        return None
+
+    def notes(self) -> list[str]:
+        """What the user should know of how the data was understood."""
+        return []
+
+    def was_misread(self) -> bool:
+        """Whether the first release took other text from these files."""
+        return False
+
+    def arguments(self) -> dict[str, Any]:
+        """The constructor's plain arguments, given or default, apart from one that never changes a result."""
+        values = {name: p.default for name, p in constructor_parameters(type(self)).items()} | self._given
+        values = {name: plain(value) for name, value in values.items() if name != "micro_batch_size"}
+        return {name: value for name, value in values.items() if isinstance(value, bool | int | float | str | None)}
+
+    def fit_to(self, net: Decoder, training: bool = True) -> None:
+        """Take the default `seq_len` from a model, and refuse one that does not suit this data."""
+        self.seq_len = self.seq_len or net.context_length
+        if self.seq_len > net.context_length:
+            raise ZooError(f"data.seq_len ({self.seq_len}) exceeds the model's context_length ({net.context_length}).")
+
+    def divide(self, world_size: int) -> tuple[int, int]:
+        """The size of a micro-batch, and how many of them each rank takes per step."""
+        share, left_over = divmod(self.global_batch_size, world_size)
+        if left_over:
+            raise ZooError(f"data.global_batch_size ({self.global_batch_size}) must divide among {world_size} devices.")
+        micro = min(self.micro_batch_size, share)
+        if share % micro:
+            raise ZooError(f"data.micro_batch_size ({micro}) must divide a device's share of the batch ({share}).")
+        return micro, share // micro
+
+    def train_dataloader(self) -> "Batches":
+        """The rest of the run, which Lightning sees as one epoch."""
+        trainer = self._attached
+        micro, per_step = self.divide(trainer.world_size)
+
+        def batch(index: int) -> Batch:
+            step, micro_step = divmod(index, per_step)
+            first = step * self.global_batch_size + (trainer.global_rank * per_step + micro_step) * micro
+            return self.training_batch(range(first, first + micro))
+
+        indices = range(trainer.global_step * per_step, trainer.max_steps * per_step)
+        return Batches(batch, indices, trainer.strategy.root_device)
+
+    def val_dataloader(self) -> "Batches":
+        """Every window once. All ranks take as many batches, since FSDP2 waits for each; the surplus is not scored."""
+        trainer, numbers = self._attached, range(self.n_validation_windows)
+        size = min(self.micro_batch_size, math.ceil(self.global_batch_size / trainer.world_size))
+
+        def batch(index: int) -> Batch:
+            first = (index * trainer.world_size + trainer.global_rank) * size
+            return self.validation_batch(numbers[first : first + size])
+
+        return Batches(batch, range(math.ceil(len(numbers) / size / trainer.world_size)), trainer.strategy.root_device)
+
+    @property
+    def _attached(self) -> Trainer:
+        assert self.trainer is not None
+        return self.trainer
+
+
+def constructor_parameters(cls: type) -> dict[str, inspect.Parameter]:
+    """The parameters of a class's constructor and of its bases' constructors."""
+    found: dict[str, inspect.Parameter] = {}
+    for base in reversed(cls.__mro__):
+        if "__init__" in vars(base):
+            found |= inspect.signature(vars(base)["__init__"]).parameters
+    return found
+
+
+@dataclass
+class Batches:
+    """`batch(index)` for each index. For CUDA, a thread prepares the next one in pinned memory."""
+
+    batch: Callable[[int], Batch]
+    indices: range
+    device: torch.device
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self.device.type != "cuda" or not self.indices:
+            yield from map(self.batch, self.indices)
+            return
+        with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(self.device,)) as thread:
+            ahead = thread.submit(self._pinned, self.indices[0])
+            for index in self.indices[1:]:
+                ready, ahead = ahead.result(), thread.submit(self._pinned, index)
+                yield ready
+            yield ahead.result()
+
+    def _pinned(self, index: int) -> Batch:
+        tokens, targets, documents = self.batch(index)
+        return Batch(tokens.pin_memory(), targets.pin_memory(), None if documents is None else documents.pin_memory())

@@ -1,0 +1,104 @@
+"""One optimizer step's losses and logged values, the same under any split into ranks and micro-batches."""
+
+import warnings
+from collections import defaultdict
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning import Trainer
+from torch import Tensor
+
+from zoo.components.terms import Terms
+from zoo.data.sampler import Batch
+from zoo.errors import ZooError
+from zoo.registry import Part
+from zoo.training.history import COLUMNS
+from zoo.training.internals import upcoming_batches
+
+
+def as_batch(batch: Any) -> Batch:
+    if not _is_batch(batch):
+        raise ZooError(f"A batch must be (tokens, targets), each (B, T), but the loader gave a {type(batch).__name__}.")
+    return Batch(*batch)
+
+
+def _is_batch(batch: Any) -> bool:
+    return isinstance(batch, list | tuple) and len(batch) in (2, 3) and isinstance(batch[1], Tensor)
+
+
+class Step:
+    """Weighs each micro-batch by its share of the global batch: of the targets, or for a part's term of the rows."""
+
+    def __init__(self, trainer: Trainer, first: Batch, batch_idx: int) -> None:
+        self.world_size, self.accumulation = trainer.world_size, trainer.accumulate_grad_batches
+        self.n_targets: Tensor = first.n_targets
+        self.n_rows: Tensor | int = len(first.targets)
+        n_later = min(self.accumulation - batch_idx % self.accumulation, trainer.num_training_batches - batch_idx) - 1
+        for batch in upcoming_batches(trainer, int(n_later)) if n_later else ():
+            if not _is_batch(batch):
+                warnings.warn("The loader gives no (tokens, targets), so micro-batches count alike.", stacklevel=2)
+            later = Batch(*batch) if _is_batch(batch) else first
+            self.n_targets, self.n_rows = self.n_targets + later.n_targets, self.n_rows + len(later.targets)
+        if self.world_size > 1:  # on the device, so that the host need not wait
+            counts = torch.stack([self.n_targets, torch.full_like(self.n_targets, int(self.n_rows))])
+            dist.all_reduce(counts)
+            self.n_targets, self.n_rows = counts
+        self.n_targets = self.n_targets.clamp(min=1)
+        self.losses: dict[str, Tensor] = {}  # this rank's part of each
+        self.logs: dict[str, list[tuple[Tensor, int]]] = defaultdict(list)  # each value, with its rows
+        self.totals: dict[Part, Tensor] = {}
+
+    def add(self, sums: dict[str, Tensor], terms: Terms, batch: Batch) -> Tensor:
+        """Take in a micro-batch's summed losses and its parts' terms, and return the loss for its backward pass."""
+        if not (isinstance(sums, dict) and "train_loss" in sums):
+            raise ZooError('An objective must return a dict of losses, with the plain cross-entropy as "train_loss".')
+        losses = {name: value / self.n_targets for name, value in sums.items()}
+        if terms.records or len(sums) > 1:
+            losses |= self._add_terms(terms, len(batch.targets), taken=[*sums])
+        for name, value in losses.items():
+            self.losses[name] = self.losses[name] + value.detach() if name in self.losses else value.detach()
+        total, *others = losses.values()
+        total = sum(others, total)
+        pieces = self.accumulation * self.world_size  # Lightning takes the mean over micro-batches and ranks
+        return total if pieces == 1 else total * pieces
+
+    def _add_terms(self, terms: Terms, n_rows: int, taken: list[str]) -> dict[str, Tensor]:
+        losses, logs = terms.losses, terms.logs
+        names = [*(column for column in COLUMNS if column != "train_loss"), *taken, *losses, *logs]
+        for name in (name for name in names if names.count(name) > 1):
+            raise ZooError(f"Two values would share the column {name!r} of metrics.csv. Rename the one that you added.")
+        for name, value in logs.items():
+            self.logs[name].append((value, n_rows))
+        for part, total in terms.totals.items():
+            self.totals[part] = self.totals[part] + total if part in self.totals else total
+        return {name: value * n_rows / self.n_rows for name, value in losses.items()}
+
+    @torch.no_grad()
+    def update_buffers(self) -> None:
+        """Hand each part its sum over all ranks, once."""
+        totals, self.totals = self.totals, {}
+        for part, total in totals.items():
+            if self.world_size > 1:
+                dist.all_reduce(total)
+            part.update_buffers(total)
+
+    @cached_property
+    def values(self) -> dict[str, float]:
+        """Each loss and logged value over all ranks. Every rank must read this, which waits for the device."""
+        losses = {name: float(value) for name, value in self.losses.items()}
+        logs = {name: [(float(value), rows) for value, rows in pairs] for name, pairs in self.logs.items()}
+        ranks = [(losses, logs)] * self.world_size
+        if self.world_size > 1:  # as objects, since a rank need not have logged every name
+            dist.all_gather_object(ranks, (losses, logs))
+        values: dict[str, float] = defaultdict(float)
+        pooled: dict[str, list[tuple[float, int]]] = defaultdict(list)
+        for losses, logs in ranks:
+            for name, value in losses.items():
+                values[name] += value
+            for name, pairs in logs.items():
+                pooled[name] += pairs
+        for name, pairs in pooled.items():
+            values[name] = sum(value * rows for value, rows in pairs) / sum(rows for _, rows in pairs)
+        return dict(values)
