@@ -1,4 +1,3 @@
-import json
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import zoo
 from tests.helpers import sharpen
+from tests.io.oracle import edit_config, save_random
 from zoo.data import documents
 from zoo.data.corpus import Corpus
 from zoo.data.store import open_store
@@ -21,8 +21,6 @@ from zoo.inference.text import stream
 from zoo.io.export import export
 
 TEXT = "The capital of <|endoftext|> France,\r\n  café 🙂 is"
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-LLAMA3 |= {"original_max_position_embeddings": 16, "rope_theta": 500.0}
 
 gpt2 = partial(transformers.GPT2Config, vocab_size=257, n_embd=32, n_head=4, n_layer=2, n_positions=64)
 llama = partial(
@@ -34,28 +32,6 @@ llama = partial(
     num_hidden_layers=2,
     max_position_embeddings=64,
 )
-CONFIGS = {
-    "gpt2": gpt2,
-    "gpt2 untied": partial(gpt2, tie_word_embeddings=False, activation_function="gelu", n_inner=40),
-    "gpt2 epsilon": partial(gpt2, layer_norm_epsilon=0.1),
-    "llama": llama,
-    "llama tied, grouped": partial(llama, tie_word_embeddings=True, num_key_value_heads=2, head_dim=12),
-    "llama biases, epsilon": partial(llama, attention_bias=True, mlp_bias=True, rms_norm_eps=0.1),
-    "llama theta": partial(llama, rope_parameters={"rope_type": "default", "rope_theta": 50.0}),
-    "llama 3": partial(llama, rope_parameters=dict(LLAMA3)),
-}
-
-
-def save_random(config, folder="source", **options):
-    model = sharpen(transformers.AutoModelForCausalLM.from_config(config))
-    model.save_pretrained(folder, **options)
-    ByteTokenizer().as_library().save(f"{folder}/tokenizer.json")
-    return model
-
-
-def edit_config(folder, **changes):
-    path = Path(folder) / "config.json"
-    path.write_text(json.dumps({k: v for k, v in (json.loads(path.read_text()) | changes).items() if v is not None}))
 
 
 @torch.no_grad()
@@ -64,28 +40,6 @@ def assert_same_model(net, theirs, ids, n_new=12):
     assert (net(torch.tensor([ids])) - wanted).abs().max() <= 1e-4 * wanted.abs().max()
     greedy = theirs.generate(torch.tensor([ids]), max_new_tokens=n_new, do_sample=False, eos_token_id=None)
     assert zoo.generate(net, [ids], n_new, temperature=0.0) == [greedy[0, len(ids) :].tolist()]
-
-
-@pytest.mark.parametrize("make_config", CONFIGS.values(), ids=CONFIGS)
-def test_import_matches_transformers_and_export_gives_the_weights_back(make_config):
-    theirs = save_random(make_config(), max_shard_size="30KB")
-    assert Path("source/model.safetensors.index.json").exists()
-    net, tokenizer = zoo.load("source")
-    assert all(type(block) is zoo.TransformerDecoderBlock for block in net.blocks) and not net.training
-    assert_same_model(net, theirs, tokenizer.encode(TEXT))
-
-    export(net, tokenizer, "out")
-    again = transformers.AutoModelForCausalLM.from_pretrained("out")
-    torch.testing.assert_close(again.state_dict(), theirs.state_dict(), rtol=0, atol=0)
-    assert_same_model(net, again, tokenizer.encode(TEXT))
-
-
-@pytest.mark.parametrize("scaled", [False, True])
-def test_the_older_spelling_of_rotary_settings(scaled):
-    theirs = save_random(CONFIGS["llama 3" if scaled else "llama theta"]())
-    scaling = {key: value for key, value in LLAMA3.items() if key != "rope_theta"} if scaled else None
-    edit_config("source", rope_parameters=None, rope_theta=500.0 if scaled else 50.0, rope_scaling=scaling)
-    assert_same_model(zoo.load("source")[0], theirs, list(range(40)))
 
 
 def block_of(**parts):
@@ -119,15 +73,6 @@ def test_export_opens_in_transformers(options, kind):
     assert_same_model(net, transformers.AutoModelForCausalLM.from_pretrained("out"), ids)
 
 
-@pytest.mark.parametrize("preset", ["tiny_gpt.yaml", "tiny_llama.yaml"])
-def test_the_presets_export(preset, corpus, zoo_command):
-    short = ["--trainer.max_steps=2", "--data.global_batch_size=2", "--trainer.default_root_dir=run"]
-    zoo_command("fit", "--config", preset, "--data.path", corpus, *short)
-    zoo_command("export", "run", "out")
-    assert_same_model(zoo.load("run")[0], transformers.AutoModelForCausalLM.from_pretrained("out"), list(b"the cat"))
-    assert "already exists" in zoo_command("export", "run", "out", status=1)
-
-
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -159,6 +104,19 @@ def test_what_no_family_can_express_is_refused(make, message):
         (llama, {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         (llama, {"tie_word_embeddings": True}, "head differs"),
         (llama, {"hidden_size": None}, "lacks 'hidden_size'"),
+        (llama, {"intermediate_size": 40}, r"gate_proj.weight has the shape \(48, 32\).*\(40, 32\)"),
+        (llama, {"num_hidden_layers": "two"}, "wrong type"),
+        (llama, {"hidden_act": "xielu"}, "hidden_act = 'xielu'"),
+        (llama, {"is_causal": False}, "is_causal"),
+        (llama, {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        (llama, {"rope_scaling": {"rope_type": "proportional"}}, "rope_type = 'proportional'"),
+        (llama, {"model_type": "phi3", "rope_scaling": {"type": "su"}}, "LongRoPE"),
+        (llama, {"model_type": "phi3", "rope_scaling": {"type": "yarn"}}, "LongRoPE"),
+        (llama, {"model_type": "mistral", "layer_types": ["full_attention"] * 2}, "layer_types"),
+        (llama, {"model_type": "olmo3", "layer_types": ["chunked_attention"] * 2}, "'chunked_attention'"),
+        (llama, {"model_type": "qwen3", "layer_types": ["full_attention"]}, "1 entries"),
+        (llama, {"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        (llama, {"model_type": "gemma3_text", "attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
     ],
 )
 def test_what_we_cannot_build_is_refused_by_name(make_config, changes, message):
@@ -196,7 +154,9 @@ def test_each_hub_failure_has_its_message(monkeypatch, zoo_command, kind, messag
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
+@pytest.mark.parametrize(
+    "name", ["distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"]
+)
 def test_hub_models_match_transformers(name):
     net, tokenizer = zoo.load(name)
     prompt = "In 1905, the physicist Albert Einstein published  four papers,\nwhich"

@@ -1,10 +1,11 @@
 """Finding the family that expresses one of our models exactly."""
 
+import re
 from typing import NamedTuple
 
 import torch
 
-from zoo.components.roles import Decoder
+from zoo.components.roles import Decoder, description_of
 from zoo.errors import ZooError, require_choice
 from zoo.io.families import FAMILIES
 from zoo.io.families.family import Config, Family
@@ -58,21 +59,23 @@ def _attempt(ours: Settings, family: Family) -> Conversion | None:
 
 def _share_weights(net: Decoder, theirs: Decoder) -> None:
     """A bias that we lack becomes zeros, and a gain ones."""
+    ours, described = net.state_dict(), skeleton(description_of(net)).state_dict()
+    for key in sorted(ours.keys() | described.keys()):
+        if key not in ours or key not in described or ours[key].shape != described[key].shape:
+            raise ZooError(f"The model was changed after it was built: {key} is not as its options describe.")
 
-    def canonical(key: str) -> str:
-        return key.replace("attn.in_proj_weight", "attn.qkv_proj.weight").replace(
-            "attn.in_proj_bias", "attn.qkv_proj.bias"
-        )
-
-    ours = {canonical(key): value for key, value in net.state_dict().items()}
-    device = ours["head.weight"].device
-    weights = {}
+    ours = {_canonical(key): value for key, value in ours.items()}
+    device, weights = ours["head.weight"].device, {}
     for key, blank in theirs.state_dict().items():
-        weights[key] = ours.pop(canonical(key), None)
-        if weights[key] is None:
+        if _canonical(key) in ours:
+            weights[key] = ours.pop(_canonical(key))
+        else:
             weights[key] = torch.full(blank.shape, 0.0 if key.endswith("bias") else 1.0, device=device)
     for key in ours:
-        raise ZooError(
-            f"The model holds {key}, for which its description has no place. Was it changed after it was built?"
-        )
+        raise ZooError(f"The nearest family has no place for the weight {key}.")
     theirs.load_state_dict(weights, assign=True)
+
+
+def _canonical(key: str) -> str:
+    """MultiHeadAttention's weights under the names of GroupedQueryAttention's."""
+    return re.sub(r"\.in_proj_(weight|bias)$", r".qkv_proj.\1", key)

@@ -21,7 +21,7 @@ SHARD_BYTES = 2 * 10**9
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = ("F64", "F32", "F16", "BF16")
-_PIECE = 2**22  # numbers that are read at once
+_PIECE = 2**20  # numbers that are read at once
 _NOT_TEXT = r"^(model\.)?(vision_tower|visual|multi_modal_projector)\."  # in a multimodal model
 
 

@@ -101,7 +101,10 @@ class _SkipDraws(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if getattr(func, "__name__", "") in ("normal_", "uniform_", "kaiming_uniform_"):
+        name = getattr(func, "__name__", "")
+        if name == "any" and len(args) == 1 and isinstance(args[0], nn.Parameter):  # `initialise` looks for zeros
+            return torch.tensor(True)
+        if name in ("normal_", "uniform_", "kaiming_uniform_"):
             tensor = args[0] if args else kwargs["tensor"]
             if isinstance(tensor, nn.Parameter):
                 return tensor
