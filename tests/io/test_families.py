@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import zoo
 from tests.io.cases import all_cases, n_draws, tiny_config
@@ -46,6 +47,9 @@ def test_a_family_matches_transformers_in_and_out(name, number):
     again = open_export()
     assert_same_logits(again(tokens, use_cache=False).logits, wanted)
     torch.testing.assert_close(again.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+    assert not (
+        theirs.config.tie_word_embeddings and f"{FAMILIES[name].head}.weight" in load_file("out/model.safetensors")
+    )
     assert torch.equal(zoo.load("out")[0](tokens), net(tokens))
     if number == 0:
         assert transformers.AutoTokenizer.from_pretrained("out")(TEXT).input_ids == tokenizer.encode(TEXT)

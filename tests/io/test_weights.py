@@ -19,6 +19,7 @@ import zoo
 from tests.helpers import ROOT, finish, sharpen, start
 from tests.io.cases import tiny_config
 from tests.io.oracle import assert_same_logits, edit_config, open_export, save_random
+from zoo import registry
 from zoo.components.roles import description_of
 from zoo.data.tokenizers import ByteTokenizer, LibraryTokenizer
 from zoo.io import checkpoint, weights
@@ -28,9 +29,11 @@ from zoo.io.huggingface import understand
 from zoo.models.build import require_room
 
 
-def llama(attn=zoo.GroupedQueryAttention, mlp=zoo.SwiGLU, **options):
+def llama(attn=zoo.GroupedQueryAttention, mlp=zoo.SwiGLU, d_model=32, **options):
     block = partial(zoo.TransformerDecoderBlock, norm=zoo.RMSNorm, attn=attn, mlp=mlp)
-    return sharpen(zoo.GPT(257, 32, 4, 2, 32, block=block, norm=zoo.RMSNorm, positions=zoo.RotaryPositions, **options))
+    return sharpen(
+        zoo.GPT(257, d_model, 4, 2, 32, block=block, norm=zoo.RMSNorm, positions=zoo.RotaryPositions, **options)
+    )
 
 
 def attention(**options):
@@ -77,7 +80,7 @@ print((memory("VmHWM") - before) / sum(weight.nbytes for weight in net.parameter
 def test_loading_holds_the_weights_once():
     """The hard case: the file is twice the model's size, and one tensor is most of it."""
     export(llama(), ByteTokenizer(), "small")
-    export(zoo.GPT(100_000, 512, 4, 2, 8, init="torch"), ByteTokenizer(), "large")
+    export(zoo.GPT(100_000, 320, 4, 2, 8, init="torch"), ByteTokenizer(), "large")
     process = start(sys.executable, "-c", PEAK, env=os.environ | {"PYTHONPATH": str(ROOT)})
     assert 0.9 < float(finish(process)) < 1.3
 
@@ -130,7 +133,8 @@ def test_an_export_that_finds_no_room_says_so_and_leaves_nothing(room):
         ({"attn": attention(qk_norm=True)}, "qwen3"),
         ({"attn": attention(window=4, bias=True, out_bias=False)}, "qwen2"),
         ({"attn": attention(window=4)}, "mistral"),
-        ({"attn": attention(scale=1.0)}, "granite"),
+        ({"attn": attention(head_dim=8), "d_model": 30}, "mistral"),  # transformers would refuse it as a Llama
+        ({"attn": attention(scale=2)}, "granite"),
         ({"attn": attention(positions=zoo.NoPositions)}, "smollm3"),
     ],
 )
@@ -145,6 +149,14 @@ def test_a_model_exports_as_its_nearest_family_however_it_is_spelled_or_trained(
     assert description_of(net) == before[0] and all(map(torch.equal, net.state_dict().values(), before[1].values()))
 
 
+def test_a_whole_number_is_written_as_a_float_where_transformers_insists():
+    description = understand(
+        tiny_config("gemma2").to_dict() | {"attn_logit_softcapping": 4, "final_logit_softcapping": 9}
+    )[1]
+    export(registry.resolve(description)(), ByteTokenizer(), "out")
+    assert open_export().config.final_logit_softcapping == 9
+
+
 def test_a_family_can_be_named(zoo_command):
     export(llama(), ByteTokenizer(), "source")
     assert "phi3" in zoo_command("export", "source", "out", "--family", "phi3")
@@ -152,6 +164,15 @@ def test_a_family_can_be_named(zoo_command):
     assert "already exists" in zoo_command("export", "source", "out", status=1)
     assert "qwen3 cannot have block.attn.qk_norm" in zoo_command("export", "source", "b", "--family=qwen3", status=1)
     assert "Did you mean mistral" in zoo_command("export", "source", "b", "--family=mistrall", status=1)
+
+
+def test_a_users_part_is_refused_even_under_the_name_of_a_built_in(monkeypatch):
+    class GatedMLP(zoo.GatedMLP):
+        pass
+
+    monkeypatch.setitem(registry.PARTS, "GatedMLP", GatedMLP)
+    with pytest.raises(ValueError, match="GatedMLP, which is a part of your own"):
+        export(llama(mlp=GatedMLP), ByteTokenizer(), "out")
 
 
 def test_a_model_that_was_changed_after_it_was_built_is_refused():

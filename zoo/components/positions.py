@@ -36,6 +36,8 @@ class LearnedPositions(Positions):
 class RotaryPositions(Positions):
     """Rotates queries and keys by angles that grow with the position. Channel i pairs with i + head_dim / 2.
 
+    From "RoFormer: Enhanced Transformer with Rotary Position Embedding" (Su et al., 2021).
+
     Args:
         theta: The base of the wavelengths.
         share: The first share of each head's channels, which is rotated as if it were the whole head.
@@ -81,6 +83,8 @@ class RotaryPositions(Positions):
 @register
 class Llama3RotaryPositions(RotaryPositions):
     """Rotary positions whose slow rotations are slowed further, for a context longer than the original one.
+
+    From the code of "The Llama 3 Herd of Models" (Llama Team, 2024).
 
     Args:
         theta: The base of the wavelengths.

@@ -1,7 +1,7 @@
 """Finding the family that expresses one of our models exactly."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -52,12 +52,12 @@ def _attempt(ours: Settings, family: Family) -> Conversion | None:
     try:
         config = family.to_config(ours)
         theirs = skeleton(family.describe(config))
-    except (ZooError, TypeError, KeyError, StopIteration):  # the model lacks something that all of the family have
+    except (ValueError, TypeError, LookupError, ArithmeticError):  # the model is far from anything in this family
         return None
     return Conversion(family, config, theirs, differences(ours, settings_of(theirs), family.irrelevant))
 
 
-def _share_weights(net: Decoder, theirs: Decoder) -> None:
+def _share_weights(net: Decoder, theirs: Any) -> None:
     """A bias that we lack becomes zeros, and a gain ones."""
     ours, described = net.state_dict(), skeleton(description_of(net)).state_dict()
     for key in sorted(ours.keys() | described.keys()):
@@ -73,7 +73,10 @@ def _share_weights(net: Decoder, theirs: Decoder) -> None:
             weights[key] = torch.full(blank.shape, 0.0 if key.endswith("bias") else 1.0, device=device)
     for key in ours:
         raise ZooError(f"The nearest family has no place for the weight {key}.")
+    is_tied = theirs.head.weight is theirs.embedding.weight
     theirs.load_state_dict(weights, assign=True)
+    if is_tied:  # assigning has untied them
+        theirs.head.weight = theirs.embedding.weight
 
 
 def _canonical(key: str) -> str:

@@ -97,7 +97,7 @@ def activation(config: Config, key: str, part: type[Part]) -> Any:
 
 
 def activation_name(ours: str) -> str:
-    return next(theirs for theirs, name in _ACTIVATIONS.items() if name == ours)
+    return {name: theirs for theirs, name in reversed(_ACTIVATIONS.items())}[ours]
 
 
 def per_layer(config: Config, key: str, default: Callable[[int], Any], supported: Sequence[Any]) -> list[Any]:

@@ -55,6 +55,7 @@ def to_model(config: Config) -> partial[GPT]:
 
 
 def to_config(net: Settings) -> Config:
+    llama.require_whole_heads(net)
     config = llama.common_config(net) | llama.attention_bias(net) | windows_config(net)
     config["hidden_activation"] = config.pop("hidden_act")
     return config | {

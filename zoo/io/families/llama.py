@@ -9,6 +9,7 @@ from zoo.components.block import TransformerDecoderBlock
 from zoo.components.feedforward import GatedMLP, SwiGLU
 from zoo.components.norms import RMSNorm
 from zoo.components.roles import AttentionSlot, BlockSlot, FeedForwardSlot, NormSlot
+from zoo.errors import ZooError
 from zoo.io.families import rotary
 from zoo.io.families.family import Config, Family, activation, activation_name, pattern, require
 from zoo.io.families.settings import Settings
@@ -90,6 +91,17 @@ def to_config(net: Settings) -> Config:
     return common_config(net) | attention_bias(net) | {"mlp_bias": bool(net["block.mlp.bias"])}
 
 
+def require_whole_heads(net: Settings) -> None:
+    """In some families, transformers insists on this even where head_dim is given."""
+    if net["d_model"] % net["n_heads"]:
+        raise ZooError("d_model must be divisible by n_heads.")
+
+
+def _own_config(net: Settings) -> Config:
+    require_whole_heads(net)
+    return to_config(net)
+
+
 def qkv(attn: Any) -> list[Projection]:
     return split(attn.qkv_proj, [heads * attn.head_dim for heads in attn.heads])
 
@@ -124,4 +136,4 @@ def table(net: Any, layer: Callable[[Any], Table] = layer_table) -> Table:
     return {"layers": list(map(layer, net.blocks)), "norm": net.norm}
 
 
-FAMILY = Family("llama", "LlamaForCausalLM", to_model, to_config, table, DEFAULTS)
+FAMILY = Family("llama", "LlamaForCausalLM", to_model, _own_config, table, DEFAULTS)

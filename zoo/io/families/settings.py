@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from zoo import registry
 from zoo.components.attention import GroupedQueryAttention, MultiHeadAttention
 from zoo.components.feedforward import GatedMLP, SwiGLU
 from zoo.components.norms import RMSNorm
 from zoo.components.roles import Decoder, Positions, description_of
 from zoo.errors import ZooError
 from zoo.models.gpt import GPT
-from zoo.registry import Description, describe, flatten
+from zoo.registry import Description, Part, describe, flatten, is_built_in
 
 _TRAINING_ONLY = ("dropout", "init", "activation_checkpointing")
 
@@ -38,9 +39,12 @@ class Difference(NamedTuple):
 
 
 def settings_of(net: Decoder) -> Settings:
-    description = description_of(net)
+    description = _tidy(description_of(net))
     if description["class_path"] != GPT.__name__ or not isinstance(net, GPT):
         raise ZooError(f"No Hugging Face family can express a {description['class_path']}, only a GPT.")
+    for module in net.modules():
+        if isinstance(module, Part) and not is_built_in(type(module)):
+            raise ZooError(f"No Hugging Face family can express {type(module).__name__}, which is a part of your own.")
     options = dict(description["init_args"])
     block, blocks = options.pop("block"), options.pop("blocks")
     blocks = blocks or [block]
@@ -52,6 +56,21 @@ def settings_of(net: Decoder) -> Settings:
         settings.update({key: value for key, value in _as_block(layer).items() if value is not None})
     settings.embeds_positions = type(net.positions).embed is not Positions.embed
     return settings
+
+
+def _tidy(value: Any, kind: Any = None) -> Any:
+    """A description with floats where its options call for them, as transformers insists, and with bare class names."""
+    if isinstance(value, list | tuple):
+        return list(map(_tidy, value))
+    if not (isinstance(value, dict) and "class_path" in value):
+        return float(value) if isinstance(value, int) and kind in (float, float | None) else value
+    known = registry.options(registry.find(value["class_path"]))
+    options = {
+        name: _tidy(item, known[name].annotation if name in known else None)
+        for name, item in value["init_args"].items()
+    }
+    # A built-in part is called zoo.Name while a user's part holds its name.
+    return {"class_path": value["class_path"].removeprefix("zoo."), "init_args": options}
 
 
 def _layer(block: Description, module: nn.Module, net: dict[str, Any]) -> Settings:
