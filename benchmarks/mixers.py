@@ -94,7 +94,7 @@ def experts() -> Row:
     def dense_step() -> None:
         torch.autograd.grad(dense(x), [x, *dense.parameters()], upstream)
 
-    ours, baseline = median_seconds([sparse_step, dense_step], 25)
+    ours, baseline = median_seconds([sparse_step, dense_step], 51)
     name = "Top-2 of 8 experts, against the dense network of equal active size"
     return Row(name, f"{ours * 1e3:.1f} ms", f"{baseline * 1e3:.1f} ms", f"{ours / baseline:.2f} of its time")
 

@@ -34,9 +34,9 @@ def test_equals_running_every_expert_on_every_token(router, length):
     experts = sharpen(zoo.MixtureOfExperts(16, 24, top_k=3, router=router, d_shared=5, shared_gate=True, bias=True))
     x = torch.randn(2, length, 16, requires_grad=True)
     weights, chosen = experts.router(x, zoo.Context.of(x))
-    first, second = experts.gate_up_proj, experts.down_proj
-    gate, up = (torch.einsum("btd,ehd->bteh", x, first.weight) + first.bias).chunk(2, -1)
-    every = torch.einsum("bteh,edh->bted", gate * gate.sigmoid() * up, second.weight) + second.bias
+    *first, down = experts.gate_proj, experts.up_proj, experts.down_proj
+    gate, up = (torch.einsum("btd,ehd->bteh", x, layer.weight) + layer.bias for layer in first)
+    every = torch.einsum("bteh,edh->bted", gate * gate.sigmoid() * up, down.weight) + down.bias
     wanted = (every.take_along_dim(chosen[..., None], 2) * weights[..., None]).sum(2)
     wanted = wanted + experts.shared(x) * experts.shared_gate(x).sigmoid()
 
@@ -110,7 +110,7 @@ def test_counts_and_flops_tell_active_from_total():
 def test_init_reaches_every_expert():
     block = partial(zoo.TransformerDecoderBlock, mlp=partial(zoo.MixtureOfExperts, d_shared=64))
     drawn = zoo.GPT(50, 64, n_layers=2, block=block).blocks[0].mlp
-    assert drawn.gate_up_proj.weight.std((1, 2)).tolist() == pytest.approx([0.02] * 8, rel=0.1)
+    assert drawn.up_proj.weight.std((1, 2)).tolist() == pytest.approx([0.02] * 8, rel=0.1)
     assert drawn.down_proj.weight.std((1, 2)).tolist() == pytest.approx([0.01] * 8, rel=0.1)
     assert not zoo.GPT(50, 64, block=block, init="zero").eval().blocks[0].mlp(torch.randn(1, 5, 64)).any()
 

@@ -1,4 +1,4 @@
-"""The grouped path, which CUDA takes, against the plain one. tests/components/test_experts.py checks the plain one."""
+"""The grouped path, against the plain one. tests/components/test_experts.py checks both against the definition."""
 
 import pytest
 import torch
@@ -37,6 +37,7 @@ def take_path(monkeypatch, grouped):
 @pytest.mark.parametrize(("autocast", "tolerance"), [(False, 1e-5), (True, 3e-2)])
 def test_grouped_equals_looped(options, autocast, tolerance, monkeypatch):
     experts, x = lopsided(**options), torch.randn(2, 20, 16, requires_grad=True)
+    take_path(monkeypatch, grouped=False)
     wanted = results(experts, x)
     assert_near(results(experts, x, autocast), wanted, tolerance)
     take_path(monkeypatch, grouped=True)

@@ -11,9 +11,11 @@ from zoo.components.feedforward import SwiGLU
 from zoo.components.roles import FeedForward
 from zoo.components.routers import Router, RouterSlot, SoftmaxRouter, relative_load
 from zoo.errors import ZooError, require_positive
-from zoo.kernels.experts import Stack, run_experts, sort_routes
+from zoo.kernels.experts import Experts, Stack, run_experts, sort_routes
 from zoo.kernels.linear import Linear
 from zoo.registry import fill, register
+
+_STACKS = ("gate_proj", "up_proj", "down_proj")
 
 
 @register
@@ -54,15 +56,16 @@ class MixtureOfExperts(FeedForward):
         d_shared = d_shared or (d_expert if shared_gate else None)
         self.n_experts, self.top_k, self.d_expert, self.d_shared = n_experts, top_k, d_expert, d_shared
         self.router = fill(Router, router, d_model, n_experts, top_k)
-        self.gate_up_proj = StackedLinear(n_experts, d_model, 2 * d_expert, bias)
+        self.gate_proj = StackedLinear(n_experts, d_model, d_expert, bias)
+        self.up_proj = StackedLinear(n_experts, d_model, d_expert, bias)
         self.down_proj = StackedLinear(n_experts, d_expert, d_model, bias)
         self.shared = SwiGLU(d_model, d_shared, bias=bias) if d_shared else None
         self.shared_gate = Linear(d_model, 1, bias=False) if shared_gate else None
 
         self.output_projections = ("down_proj", "shared.down_proj") if d_shared else ("down_proj",)
-        kinds = {"gate_up_proj.weight": "stacked", "down_proj.weight": "stacked"}
+        kinds = {f"{name}.weight": "stacked" for name in _STACKS}
         if bias:
-            kinds |= {"gate_up_proj.bias": "no_decay", "down_proj.bias": "no_decay"}
+            kinds |= {f"{name}.bias": "no_decay" for name in _STACKS}
         if shared_gate:
             kinds["shared_gate"] = "router"
         self.parameter_kinds = kinds
@@ -72,21 +75,20 @@ class MixtureOfExperts(FeedForward):
         if self.training:
             context.log("max_load", relative_load(chosen, self.n_experts, context).amax(-1))
         routes = sort_routes(weights.flatten(0, 1), chosen.flatten(0, 1), self.n_experts)
-        y = run_experts(x.flatten(0, 1), routes, self.gate_up_proj.stack, self.activate, self.down_proj.stack)
-        y = y.view(x.shape).to(x.dtype)
+        experts = Experts(self.gate_proj.stack, self.up_proj.stack, self.down_proj.stack, self.activate)
+        y = run_experts(x.flatten(0, 1), routes, experts).view(x.shape).to(x.dtype)
         if self.shared is None:
             return y
         shared = self.shared(x)
         return y + (shared if self.shared_gate is None else shared * self.shared_gate(x).sigmoid())
 
-    def activate(self, gate_up: Tensor) -> Tensor:
-        """An expert's hidden layer, from its two projections side by side."""
-        gate, up = gate_up.chunk(2, dim=-1)
+    def activate(self, gate: Tensor, up: Tensor) -> Tensor:
+        """An expert's hidden layer, from its two projections."""
         return F.silu(gate) * up
 
     def idle_parameters(self) -> int:
         """The parameters of the experts that one token leaves unused."""
-        stacked = sum(p.numel() for layer in (self.gate_up_proj, self.down_proj) for p in layer.parameters())
+        stacked = sum(p.numel() for name in _STACKS for p in self.get_submodule(name).parameters())
         return stacked // self.n_experts * (self.n_experts - self.top_k)
 
     def flops(self, seq_len: int) -> float:
@@ -109,8 +111,7 @@ class ClampedMixtureOfExperts(MixtureOfExperts):
         require_positive(limit=limit, sharpness=sharpness)
         self.limit, self.sharpness = limit, sharpness
 
-    def activate(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=-1)
+    def activate(self, gate: Tensor, up: Tensor) -> Tensor:
         gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
         return gate * torch.sigmoid(self.sharpness * gate) * (up + 1)
 

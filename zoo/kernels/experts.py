@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zoo.kernels.linear import linear
+from zoo.kernels.linear import FAST_CPU, eager_on_cpu, linear
 
 
 class Stack(NamedTuple):
@@ -26,7 +26,13 @@ class Routes(NamedTuple):
     ends: Tensor  # (experts,): where each expert's pairs end
 
 
-Activation = Callable[[Tensor], Tensor]
+class Experts(NamedTuple):
+    """Each expert computes `down(activate(gate(x), up(x)))`."""
+
+    gate: Stack
+    up: Stack
+    down: Stack
+    activate: Callable[[Tensor, Tensor], Tensor]
 
 
 def sort_routes(weights: Tensor, chosen: Tensor, n_experts: int) -> Routes:
@@ -37,38 +43,41 @@ def sort_routes(weights: Tensor, chosen: Tensor, n_experts: int) -> Routes:
     return Routes(experts, order // chosen.size(1), weights[order, None], ends)
 
 
-def run_experts(x: Tensor, routes: Routes, first: Stack, activation: Activation, second: Stack) -> Tensor:
+def run_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     """For each token of `x`, (tokens, d_model), the weighted sum of its experts' outputs, in fp32 at least."""
     if x.is_meta:  # where the groups have no sizes
         return routes.weights.new_empty(x.shape)
-    run = grouped_experts if _suits_grouped_mm(x, second.weight) else looped_experts
-    return run(x, routes, first, activation, second)
+    run = grouped_experts if _suits_grouped_mm(x, experts.down.weight) else looped_experts
+    return run(x, routes, experts)
 
 
-def looped_experts(x: Tensor, routes: Routes, first: Stack, activation: Activation, second: Stack) -> Tensor:
-    """The plain path, and the faster one on a CPU, where an expert's hidden layer stays in the cache."""
+def looped_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
+    """The plain path: one expert after another."""
     sizes = routes.ends.diff(prepend=routes.ends.new_zeros(1)).tolist()
     used = list(range(len(sizes)))
     if not torch.is_grad_enabled() and not torch.compiler.is_compiling():
         used = [expert for expert in used if sizes[expert]]  # in decoding, a few of hundreds
         sizes = [sizes[expert] for expert in used]
     groups = (part.split(sizes) for part in (x.index_select(0, routes.tokens), routes.tokens, routes.weights))
+    layers = (_unstack(stack, used) for stack in (experts.gate, experts.up, experts.down))
 
     y = routes.weights.new_zeros(x.shape)
-    for rows, tokens, weights, up, down in zip(*groups, _unstack(first, used), _unstack(second, used), strict=True):
-        y.index_add_(0, tokens, linear(activation(linear(rows, *up)), *down) * weights)
+    for rows, tokens, weights, gate, up, down in zip(*groups, *layers, strict=True):
+        hidden = experts.activate(linear(rows, *gate), linear(rows, *up))
+        y.index_add_(0, tokens, linear(hidden, *down) * weights)
     return y
 
 
-def grouped_experts(x: Tensor, routes: Routes, first: Stack, activation: Activation, second: Stack) -> Tensor:
-    """`looped_experts` in two grouped products. The host never learns the groups' sizes, so it need not wait."""
+def grouped_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
+    """`looped_experts` in grouped products. The host never learns the groups' sizes, so it need not wait for a GPU."""
 
     def grouped_linear(rows: Tensor, stack: Stack) -> Tensor:
         y = F.grouped_mm(rows, stack.weight.to(rows.dtype).mT, offs=routes.ends)
         return y if stack.bias is None else y + stack.bias.index_select(0, routes.experts).to(y.dtype)
 
     rows = x.index_select(0, routes.tokens).to(_compute_dtype(x))
-    rows = grouped_linear(activation(grouped_linear(rows, first)).to(rows.dtype), second)
+    hidden = experts.activate(grouped_linear(rows, experts.gate), grouped_linear(rows, experts.up))
+    rows = grouped_linear(hidden.to(rows.dtype), experts.down)
     return routes.weights.new_zeros(x.shape).index_add_(0, routes.tokens, rows * routes.weights)
 
 
@@ -84,8 +93,12 @@ def _unstack(stack: Stack, experts: list[int]) -> list[tuple[Tensor, Tensor | No
 
 
 def _suits_grouped_mm(x: Tensor, weight: Tensor) -> bool:
-    """torch's kernel takes bf16 on CUDA, with rows that are a multiple of 16 bytes long."""
-    return x.is_cuda and _compute_dtype(x) is torch.bfloat16 and weight.size(1) % 8 == weight.size(2) % 8 == 0
+    if weight.size(1) % 8 or weight.size(2) % 8:  # its rows must be a multiple of 16 bytes long
+        return False
+    if x.is_cuda:
+        return _compute_dtype(x) is torch.bfloat16
+    # On a CPU it only saves copies. That is worth less than skipping idle experts, or than `linear`'s own kernels.
+    return not FAST_CPU and eager_on_cpu(x, weight) and len(x) >= 4 * len(weight)
 
 
 def _compute_dtype(x: Tensor) -> torch.dtype:

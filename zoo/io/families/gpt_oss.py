@@ -50,12 +50,12 @@ def to_config(net: Settings) -> Config:
 
 def _layer(block: Any) -> Table:
     """Their experts' matrices are (in, out), and the gate's channels alternate with the others."""
-    first, second, width = block.mlp.gate_up_proj, block.mlp.down_proj, block.mlp.d_expert
+    gate, up, down, width = block.mlp.gate_proj, block.mlp.up_proj, block.mlp.down_proj, block.mlp.d_expert
     experts: Table = {
-        "gate_up_proj": Interleaved(first.weight.detach().mT.chunk(2, dim=2), groups=width, dim=2),
-        "gate_up_proj_bias": Interleaved(first.bias.detach().chunk(2, dim=1), groups=width, dim=1),
-        "down_proj": second.weight.detach().mT,
-        "down_proj_bias": second.bias,
+        "gate_up_proj": Interleaved([gate.weight.mT, up.weight.mT], groups=width, dim=2),
+        "gate_up_proj_bias": Interleaved([gate.bias, up.bias], groups=width, dim=1),
+        "down_proj": down.weight.mT,
+        "down_proj_bias": down.bias,
     }
     return {
         "input_layernorm": block.ln1,

@@ -9,7 +9,7 @@ from zoo.components.routers import SoftmaxRouter
 from zoo.io.families import llama
 from zoo.io.families.family import Config, Family, require
 from zoo.io.families.settings import Settings
-from zoo.io.families.table import Either, Table
+from zoo.io.families.table import Either, Interleaved, Table
 from zoo.models.gpt import GPT
 
 BALANCING = ("router.balance_loss", "router.bias_rate")  # which matter only in training
@@ -57,15 +57,14 @@ def to_config(net: Settings) -> Config:
 
 def separate(mlp: Any, gate: str, up: str, down: str) -> Table:
     """Each expert under its number, as in published files."""
-    return [
-        dict(zip((f"{gate}.weight", f"{up}.weight", f"{down}.weight"), (*first.chunk(2), second), strict=True))
-        for first, second in zip(mlp.gate_up_proj.weight.detach(), mlp.down_proj.weight.detach(), strict=True)
-    ]
+    stacks = {gate: mlp.gate_proj.weight, up: mlp.up_proj.weight, down: mlp.down_proj.weight}
+    return [{f"{name}.weight": stack[expert] for name, stack in stacks.items()} for expert in range(mlp.n_experts)]
 
 
 def stacked(mlp: Any) -> Table:
     """As transformers holds the experts in memory, and can also save them."""
-    return {"gate_up_proj": mlp.gate_up_proj.weight, "down_proj": mlp.down_proj.weight}
+    gate_up = Interleaved([mlp.gate_proj.weight, mlp.up_proj.weight], dim=1)
+    return {"gate_up_proj": gate_up, "down_proj": mlp.down_proj.weight}
 
 
 def _layer(block: Any) -> Table:
