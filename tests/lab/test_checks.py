@@ -1,13 +1,18 @@
+import random
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import zoo
-from zoo.lab.checks import host, run_checks
+from tests.lab import parts
+from zoo import registry
+from zoo.lab.checks import Reach, host, require_trainable, run_checks, slot_of
 
 
 class AveragesOverTime(zoo.MLP):
@@ -90,37 +95,141 @@ class UnsavedState(zoo.SwiGLU):
         return super().forward(x * self.signs)
 
 
+def small(part, **options):
+    if part.__name__ not in registry.PARTS:
+        zoo.register(part)
+    return host(part)(**{"d_model": 32, "n_layers": 1, "context_length": 160} | options)
+
+
+def findings(net, *only):
+    """What each check says, apart from a plain ok."""
+    return {result.check: f"{result.verdict}: {result.detail}" for result in run_checks(net, *only) if result.detail}
+
+
+LAYOUTS = ["padding", "documents", "cache"]
+
+
 @pytest.mark.parametrize(
     ("part", "check", "detail", "also"),
     [
-        (AveragesOverTime, "causality", "position 0 changed when position 7 did", ["padding", "cache"]),
-        (LeaksBehindAZeroGate, "causality", "position 5 changed when position 7 did", ["padding", "cache"]),
-        (LeaksOnlyInTraining, "causality", "(in training)", []),
-        (MaskOffByOne, "causality", "when position 7 did", ["padding", "cache"]),
+        (AveragesOverTime, "causality", "position 0 changed when position 7 did", LAYOUTS),
+        (LeaksBehindAZeroGate, "causality", "position 6 changed when position 7 did", LAYOUTS),
+        (LeaksOnlyInTraining, "causality", "(in training)", ["documents"]),
+        (MaskOffByOne, "causality", "when position 7 did", LAYOUTS),
         (NormOverTheBatch, "batch rows", "row 1 changed when row 0 did", []),
         (IgnoresTheCache, "cache", "position 5 changed", []),
         (IgnoresPadding, "padding", "on the left", []),
         (UnusedParameter, "gradients", "blocks.0.mlp.spare gets no gradient", []),
-        (OneChannel, "shape and dtype", "OneChannel turned (3, 96, 64) torch.float32 into (3, 96, 1)", []),
+        (OneChannel, "shape and dtype", "OneChannel turned (3, 96, 32) torch.float32 into (3, 96, 1)", []),
         (OnlyFp32, "bf16", "test_checks.py, line", []),
         (CancelsInBf16, "bf16", "off those in fp32", []),
         (UnsavedState, "rebuild", "state_dict", []),
+        (parts.IgnoresDocuments, "documents", "position 0 of a document changed", []),
+        (parts.CachesItsPadding, "cache", "a cache with padding", []),
+        (parts.CarriesABuffer, "state", "blocks.0.mlp.mean", []),
+        (parts.CarriesAnAttribute, "state", "blocks.0.mlp.last", []),
+        (parts.CarriesAList, "state", "the call before", []),
+        (parts.CountsItsSteps, "rebuild", "blocks.0.mlp.steps changes in training, but is not saved", []),
+        (parts.ChangesItsInput, "inputs", "changed its input in place", []),
+        (parts.GlobalGenerators, "checkpointing", "another gradient", []),
+        (parts.SummedPenalty, "terms", "when the batch is split", []),
+        (parts.DropsTokens, "causality", "(in training)", ["batch rows", "documents"]),
     ],
 )
 def test_a_broken_part_fails_its_check_and_no_other(part, check, detail, also):
-    zoo.register(part)
-    failed = {result.check: result.detail for result in run_checks(host(part)()) if result.verdict == "FAILED"}
-    assert list(failed) == [check, *also] and detail in failed[check]
-    with pytest.raises(AssertionError, match=check):
-        zoo.check(part)
+    found = findings(small(part))
+    assert list(found) == [check, *also] and found[check].startswith("FAILED") and detail in found[check]
 
 
-def test_checking_a_model_leaves_it_and_the_generator_alone():
+@pytest.mark.parametrize(
+    ("part", "check", "detail"),
+    [
+        (parts.LeaksInLongTraining, "causality", "(in training, on 160 tokens)"),
+        (parts.LeaksAtChunkEnds, "causality", "position 63 changed when position 64 did"),
+        (parts.LeaksWithDropout, "causality", "(in training, with dropout)"),
+        (parts.RescalesItsDropout, "causality", "(in training, with dropout)"),
+        (parts.ReplacesTokensByTheMean, "causality", "(in training)"),
+        (parts.LeaksOnRareSteps, "causality", "(in training"),
+        (parts.LeaksWithGradients, "causality", "(in training)"),
+        (parts.LeaksInBf16, "causality", "(under autocast)"),
+        (parts.LeaksInFp32, "causality", "(in training)"),
+        (parts.LeaksWithDocuments, "causality", "with documents)"),
+        (parts.SharesTheFuture, "causality", "(in training)"),
+        (parts.IgnoresDocumentsInTraining, "documents", "(in training"),
+        (parts.TakesTheFirstRowsDocuments, "documents", "packed with others"),
+        (parts.CountsItsOwnPositions, "documents", "packed with others"),
+        (parts.TakesTheFirstRowsPadding, "padding", "on the left"),
+        (parts.ForgetsItsState, "cache", "position 5 changed"),
+        (parts.KeepsStaleWeights, "state", "the weights at the evaluation before"),
+        (parts.DropsOutInEvaluation, "randomness", "in evaluation the logits are random"),
+        (parts.ChangesASharedValue, "inputs", "context.shared['first']"),
+        (parts.RootOfZero, "gradients", "non-finite"),
+        (parts.OverflowsWhenLong, "gradients", "rate gets a non-finite gradient (in training, on 160 tokens)"),
+        (parts.TalksThroughTheMemo, "checkpointing", "another gradient"),
+        (parts.InfinitePenalty, "terms", "'size' is inf"),
+        (parts.DetachedPenalty, "terms", "no gradient"),
+        (parts.BalancesTheBatch, "terms", "when the batch is split"),
+        (parts.AccumulatesAMean, "terms", "Make it a sum"),
+        (parts.NeverUpdates, "terms", "must implement update_buffers"),
+        (parts.UnsavedBias, "rebuild", "blocks.0.mlp.bias changes in training, but is not saved"),
+    ],
+)
+def test_a_fault_that_hides_is_found(part, check, detail):
+    found = findings(small(part, n_layers=2), check)[check]
+    assert found.startswith("FAILED") and detail in found
+
+
+@pytest.mark.parametrize(
+    ("part", "notes"),
+    [
+        (parts.Recurrent, {}),
+        (parts.KeepsTablesAndStatistics, {}),
+        (parts.FrozenMask, {}),
+        (parts.Penalty, {}),
+        (parts.SortedExperts, {}),
+        (parts.BalancingBias, {}),
+        (parts.IdleExperts, {"gradients": "experts.3.0.bias gets no gradient in some steps"}),
+        (parts.RunningMean, {"state": "blocks.0.mlp.mean changes in forward"}),
+    ],
+)
+def test_a_sound_part_passes(part, notes):
+    found = findings(small(part))
+    assert found.keys() == notes.keys()
+    assert all(found[check].startswith("ok") and note in found[check] for check, note in notes.items())
+
+
+def test_a_run_is_warned_of_a_parts_own_generator_but_not_of_the_global_ones():
+    for part, is_warned in ((parts.OwnGenerator, True), (parts.GlobalGenerators, False)):
+        warnings, _ = require_trainable(small(part, context_length=8), Reach(8))
+        assert any("a resumed run differs" in line for line in warnings) == is_warned
+
+
+def test_random_numbers_out_of_reach_are_not_taken_for_a_leak():
+    found = findings(small(parts.UnseededGenerator), "causality", "randomness")
+    assert "ok: not checked in training" in found["causality"] and "ok: training draws" in found["randomness"]
+
+
+def test_check_raises_for_a_breach_and_warns_of_a_note():
+    with pytest.raises(AssertionError, match=r"causality: .* \(on 1024 tokens\)"):
+        zoo.check(zoo.register(parts.LeaksBeyond512))
+    with pytest.warns(UserWarning, match="changes in forward"):
+        zoo.check(small(parts.RunningMean, context_length=8))
+
+
+@pytest.mark.parametrize("context_length", [1, 2, 3])
+def test_the_shortest_contexts_pass(context_length):
+    zoo.check(small(parts.Recurrent, context_length=context_length))
+
+
+def test_checking_a_model_leaves_it_and_the_generators_alone():
+    def generators():
+        return torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()
+
     net = zoo.GPT(20, 16, 2, 1, 8, init="zero", dropout=0.1)
-    weights, state = {key: value.clone() for key, value in net.state_dict().items()}, torch.get_rng_state()
+    weights, before = {key: value.clone() for key, value in net.state_dict().items()}, generators()
     zoo.check(net)
     torch.testing.assert_close(net.state_dict(), weights, rtol=0, atol=0)
-    assert net.training and torch.equal(state, torch.get_rng_state())
+    assert net.training and generators() == before
 
 
 def test_a_zero_initialised_model_hides_no_leak():
@@ -135,7 +244,7 @@ def test_a_leak_far_into_the_context_is_found():
             return super().forward(torch.cat([x[:, :128], x[:, 128:].flip(1)], 1))
 
     with pytest.raises(AssertionError, match="causality"):
-        zoo.check(zoo.register(LeaksLate))
+        zoo.check(small(LeaksLate))
 
 
 def test_a_loss_that_is_not_the_logits_is_found():
@@ -144,7 +253,7 @@ def test_a_loss_that_is_not_the_logits_is_found():
             return super().forward(tokens, targets) * (1 if targets is None else tokens.numel())
 
     with pytest.raises(AssertionError, match="loss: in evaluation"):
-        zoo.check(zoo.register(SumsItsLoss))
+        zoo.check(small(SumsItsLoss, context_length=16))
 
 
 def test_rounding_that_a_steep_part_blows_up_is_no_fault_of_the_cache():
@@ -152,4 +261,89 @@ def test_rounding_that_a_steep_part_blows_up_is_no_fault_of_the_cache():
         def forward(self, x):
             return self[2](torch.sin(300 * self[0](x)))
 
-    assert [result.verdict for result in run_checks(host(Steep)(), "cache", "padding")] == ["ok", "ok"]
+    assert [result.verdict for result in run_checks(host(Steep)(context_length=160), "cache", "padding")] == [
+        "ok",
+        "ok",
+    ]
+
+
+def test_a_part_of_a_new_role_is_put_into_the_slot_that_takes_it():
+    class Gate(registry.Part):
+        sizes = ("d_model",)
+
+    class LeakyGate(Gate):
+        def __init__(self, d_model):
+            super().__init__()
+
+        def forward(self, x):
+            return x.flip(1)
+
+    class Gated(zoo.SwiGLU):
+        def __init__(self, d_model, d_ff, *, gate: Callable[[int], Gate] | None = None):
+            super().__init__(d_model, d_ff)
+            self.gate = gate(d_model)
+
+        def forward(self, x):
+            return super().forward(x * self.gate(x))
+
+    with pytest.raises(ValueError, match="LeakyGate is not a part of the model"):
+        zoo.check(zoo.register(LeakyGate))
+    zoo.register(Gated)
+    assert slot_of(LeakyGate) == "model.net.block.mlp.gate"
+    assert findings(small(LeakyGate), "causality")["causality"].startswith("FAILED")
+
+
+@pytest.mark.parametrize(
+    ("part", "check", "settings", "options"),
+    [
+        (parts.IgnoresDocuments, "documents", {"mask_documents": True}, {}),
+        (parts.LeaksInLongTraining, "causality", {"seq_len": 160}, {"context_length": 160}),
+        (parts.LeaksInBf16, "causality", {"precision": "bf16-mixed"}, {}),
+        (OnlyFp32, "bf16", {"precision": "bf16-true"}, {}),
+        (NormOverTheBatch, "batch rows", {"micro_batch_size": 2}, {}),
+        (parts.SummedPenalty, "terms", {"micro_batches": 2}, {}),
+        (UnusedParameter, "gradients", {"ranks": 2}, {}),
+        (parts.TalksThroughTheMemo, "checkpointing", {"activation_checkpointing": True}, {}),
+    ],
+)
+def test_a_run_is_refused_only_for_a_breach_that_it_reaches(part, check, settings, options):
+    net, plain = small(part, **{"context_length": 8} | options), Reach(8, micro_batch_size=1)
+    warnings, breaches = require_trainable(net, plain)
+    assert f"fails the check {check!r}" in warnings[0] and not breaches
+    with pytest.raises(ValueError, match=f"--allow_breach {check.replace(' ', '_')}"):
+        require_trainable(net, replace(plain, **settings))
+
+
+def test_a_leak_with_dropout_is_reached_by_a_model_that_has_some():
+    assert "with dropout" in require_trainable(small(parts.LeaksWithDropout, context_length=8), Reach(8))[0][0]
+    with pytest.raises(ValueError, match="causality"):
+        require_trainable(small(parts.LeaksWithDropout, context_length=8, dropout=0.1), Reach(8))
+
+
+def test_each_breach_must_be_allowed_by_name_and_only_those_found_are_kept():
+    net = small(parts.DropsTokens, context_length=16)
+    with pytest.raises(ValueError, match=r"add --allow_breach batch_rows\.$"):
+        require_trainable(net, Reach(16), ["causality"])
+    assert require_trainable(net, Reach(16), ["cache", "batch_rows", "causality"])[1] == ["causality", "batch rows"]
+    with pytest.raises(ValueError, match="Did you mean causality"):
+        require_trainable(zoo.GPT(8, 8), Reach(16), ["casuality"])
+
+
+@pytest.mark.parametrize(
+    ("part", "settings", "warning"),
+    [
+        (parts.UnsavedBias, {}, "is not saved"),
+        (parts.RunningMean, {"micro_batches": 2}, "changes in forward"),
+        (parts.RunningMean, {}, None),
+        (parts.IdleExperts, {"ranks": 2}, "fails on several devices"),
+    ],
+)
+def test_a_run_is_warned_of_what_would_break_its_promises(part, settings, warning):
+    warnings, _ = require_trainable(small(part, context_length=8), Reach(8, **settings))
+    assert [warning in line for line in warnings] == [True] if warning else not warnings
+
+
+def test_a_model_of_built_in_parts_is_only_called_once():
+    net, calls = zoo.GPT(8, 8), []
+    net.register_forward_hook(lambda *args: calls.append(args))
+    assert require_trainable(net, Reach(16)) == ([], []) and len(calls) == 1

@@ -2,15 +2,14 @@
 
 from zoo.cli.architecture import describe_net, is_net, with_vocabulary
 from zoo.cli.arguments import Parser
-from zoo.cli.list import SLOTS
 from zoo.cli.settings import Setting, Settings
 from zoo.components.roles import Decoder
 from zoo.data.tokenizers import ByteTokenizer
 from zoo.errors import ZooError
 from zoo.io.loading import load
-from zoo.lab.checks import host, run_checks
+from zoo.lab.checks import host, run_checks, slot_of
 from zoo.models.build import build
-from zoo.registry import describe, find, role_of
+from zoo.registry import describe, find
 
 
 def parser() -> Parser:
@@ -48,7 +47,7 @@ def _is_positional(word: str, before: str) -> bool:
 
 def _host_of(name: str, settings: Settings) -> Decoder:
     cls = find(name)
-    slot = SLOTS[role_of(cls)]
+    slot = slot_of(cls)
     for setting in settings:
         if setting.source:
             raise ZooError(f"Name a part or a config, not both. To put {name} into a config, add --{slot} {name}.")

@@ -1,0 +1,60 @@
+"""What `zoo fit` and `zoo compare` make of the checks."""
+
+from collections.abc import Iterable
+
+import torch
+
+from zoo.components.roles import Decoder
+from zoo.errors import ZooError, suggest
+from zoo.lab.checks.reach import Reach
+from zoo.lab.checks.runner import Result, Runner, own_parts
+from zoo.lab.checks.table import CHECKS
+
+
+def require_trainable(net: Decoder, reach: Reach, allowed: Iterable[str] = ()) -> tuple[list[str], list[str]]:
+    """Refuse a model with a breach that the run reaches, unless the name of that check is allowed.
+
+    A model of built-in parts alone is only called once.
+
+    Returns:
+        Warnings of all else that was found, and the names of the allowed checks that the model fails.
+    """
+    allowed = {_check_named(name) for name in allowed}
+    if not (own := own_parts(net)):
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            net(torch.zeros(1, 1, dtype=torch.int64))
+        return [], []
+
+    runner, subject = Runner(net, reach), f"The model with {', '.join(own)}"
+    warnings, breaches, refused = [], [], []
+    for name, check in CHECKS.items():
+        result, is_reached = runner.run(name)
+        if result.verdict == "ok" and result.detail and is_reached:
+            warnings.append(f"{subject} has a note from the check {name!r}: {result.detail}.")
+        elif result.verdict == "FAILED" and name in allowed:
+            breaches.append(name)
+            warnings.append(f"{subject} {_fails(result)} It trains all the same, as allow_breach says.")
+        elif result.verdict == "FAILED" and not is_reached:
+            warnings.append(f"{subject} {_fails(result)} So {check.effect}; see `zoo check`.")
+        elif result.verdict == "FAILED":
+            refused.append(result)
+            if name == "shape and dtype":  # the other checks would only repeat it
+                break
+    if refused:
+        lines = [f"{subject} {_fails(refused[0])}", *(f"It also {_fails(result)}" for result in refused[1:3])]
+        flags = " ".join(f"--allow_breach {result.check.replace(' ', '_')}" for result in refused)
+        raise ZooError("\n".join([*lines, f"Mend it or, to train all the same, add {flags}."]))
+    return warnings, breaches
+
+
+def _fails(result: Result) -> str:
+    return f"fails the check {result.check!r}: {result.detail.rstrip('.')}."
+
+
+def _check_named(name: str) -> str:
+    """On the command line, underscores spare the quotes."""
+    spaced = str(name).replace("_", " ")
+    if spaced not in CHECKS:
+        advice = suggest(str(name), [check.replace(" ", "_") for check in CHECKS])
+        raise ZooError(f"allow_breach takes the name of a check, not {name!r}. {advice}")
+    return spaced

@@ -1,0 +1,81 @@
+"""Change some tokens, and see whether logits move that must not depend on them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zoo.lab.checks.probe import EXACT, SHORT, Breach, Case, Note, Probe, differs, first
+
+_COARSE = 0.02  # of the largest logit: more than rounding gives, even in bf16
+
+
+def causality(probe: Probe, case: Case) -> None:
+    last = case.length - 1
+    if case.length <= SHORT:
+        is_plain = not (case.dropout or case.packed or case.is_half) and case.fixed_noise is None
+        places = [*range(last, 0, -1)] if is_plain else [last, last // 2 + 1]
+    else:  # an odd place lies inside any chunk, and a power of two where chunks end
+        places = [last * 15 // 16 | 1, 2 ** (last.bit_length() - 1)]
+    for place in dict.fromkeys(place for place in places if 0 < place <= last):
+        later = torch.arange(case.length) >= place
+        if found := _leak(probe, case, later, ~later):
+            also = "" if place == last else ", with those after it"
+            raise Breach(f"position {found[1]} changed when position {place} did{also}")
+
+
+def rows(probe: Probe, case: Case) -> None:
+    case = replace(case, rows=max(case.rows, 2))
+    for row in (0, case.rows - 1):
+        changed = torch.arange(case.rows)[:, None] == row
+        if found := _leak(probe, case, changed, ~changed):
+            raise Breach(f"row {found[0]} changed when row {row} did")
+
+
+def between_documents(probe: Probe, case: Case) -> None:
+    documents = case.documents()
+    if found := _leak(probe, case, documents == 0, documents > 0):
+        raise Breach(f"position {found[1]} changed when an earlier document did")
+
+
+def from_padding(probe: Probe, case: Case) -> None:
+    real = case.real()
+    if found := _leak(probe, case, ~real, real, attention_mask=real):
+        raise Breach(f"position {found[1]} changed when the tokens under the padding on the left did")
+
+
+def _leak(probe: Probe, case: Case, changed: Tensor, watched: Tensor, **keywords: Any) -> tuple[int, int] | None:
+    """The first watched (row, position) that depends on the changed tokens. Both masks broadcast to (B, T)."""
+
+    @cache
+    def moved(case: Case, tolerance: float) -> Tensor:
+        tokens = probe.tokens(case)
+        before = probe.logits(case, tokens, **keywords) if keywords else probe.baseline(case)
+        after = probe.logits(case, tokens.masked_fill(changed, probe.filler), **keywords)
+        return differs(after, before, tolerance) & watched & before.isfinite().all(-1)
+
+    tolerance = _COARSE if case.is_half else EXACT
+    if not moved(case, tolerance).any():
+        return None
+    if case.training and not probe.repeats:
+        raise Note("not checked in training, where the same call gives other logits each time")
+    for fixed in [replace(case, fixed_noise=phase) for phase in (0, 1)] if case.training else [case]:
+        if (places := moved(fixed, tolerance)).any() and (found := first(_beyond_rounding(places, moved, fixed))):
+            return found
+    return None
+
+
+def _beyond_rounding(places: Tensor, moved: Callable[[Case, float], Tensor], case: Case) -> Tensor:
+    """Experts multiply groups of tokens, so in another group a token can round otherwise and take another route."""
+    if case.is_half:  # only a leak hits the same place whatever the tokens are
+        return places & moved(replace(case, draw=1), _COARSE) & moved(replace(case, draw=2), _COARSE)
+    try:
+        if moved(replace(case, precision="fp64"), EXACT).any():
+            return places
+        tolerance = _COARSE  # for a leak on a path that only fp32 takes
+    except Exception:
+        tolerance = EXACT
+    return places & moved(replace(case, draw=1), tolerance).any()

@@ -1,0 +1,214 @@
+"""A noisy copy of a model, and the cases in which the checks call it."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from zoo.components.roles import Block, Decoder
+from zoo.components.terms import collect
+from zoo.errors import ZooError
+from zoo.lab.checks.memory import Memory
+from zoo.lab.checks.noise import FixedNoise, dropout_rates_at_zero, reseed, shake
+
+SHORT, MEDIUM, LONG = 8, 96, 1024  # tokens. In a short input, one token weighs more in any average over time.
+EXACT, ROUNDING = 1e-5, 2e-4  # of the largest logit: for the same computation, and for one in another order
+_TOKEN_IDS = 256  # the most that are fed in, and whose logits are compared
+
+Precision = Literal["fp32", "autocast", "bf16", "fp64"]  # autocast computes in bf16, from weights in fp32
+
+
+class Breach(AssertionError):
+    """A model broke its contract."""
+
+
+class Note(Exception):
+    """Something that the user should know, though it is no breach."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """The conditions of a call."""
+
+    length: int = MEDIUM
+    training: bool = False
+    dropout: bool = False  # whether rates of zero are raised
+    precision: Precision = "fp32"
+    packed: bool = False  # whether a row holds several documents
+    rows: int = 3
+    ragged: bool = True  # whether padding and documents differ from row to row
+    draw: int = 0  # which random tokens
+    fixed_noise: int | None = None  # the phase of `FixedNoise`, if that replaces random numbers
+
+    @property
+    def is_half(self) -> bool:
+        return self.precision in ("autocast", "bf16")
+
+    def __str__(self) -> str:
+        conditions = {
+            "in training": self.training,
+            "with dropout": self.dropout,
+            f"on {self.length} tokens": self.length > MEDIUM,
+            "under autocast": self.precision == "autocast",
+            "with bf16 weights": self.precision == "bf16",
+            "with documents": self.packed,
+        }
+        return ", ".join(words for words, holds in conditions.items() if holds)
+
+    def documents(self) -> Tensor:
+        """(rows, length) document numbers. Each row has four documents, one of them a single token."""
+        shifts = torch.arange(self.rows)[:, None] * self.ragged
+        starts = torch.tensor([self.length // 3, self.length // 3 + 1, self.length * 3 // 4]) + shifts
+        return (torch.arange(self.length)[:, None] >= starts[:, None]).sum(-1)
+
+    def real(self) -> Tensor:
+        """(rows, length), false on left padding."""
+        pads = torch.tensor([self.length // 2, 1, 3] if self.ragged else [3, 3, 3]).clamp(max=self.length - 1)
+        return torch.arange(self.length) >= pads[: self.rows, None]
+
+
+class Probe:
+    """Calls a noisy copy of a model, each time with the same buffers, attributes and random numbers.
+
+    Args:
+        net: The model, which is not changed.
+        longest: The length up to which the noise must leave the model in working order.
+    """
+
+    def __init__(self, net: Decoder, longest: int) -> None:
+        self.original = net
+        self.filler = min(getattr(net, "vocab_size", 64), _TOKEN_IDS) - 1  # a token that `tokens` never holds
+        # Noise can push a weight out of its range, as a decay above 1. So try ever less of it.
+        for roughly in ((nn.Module,), (nn.Linear, nn.Embedding), ()):
+            self._copies = {"fp32": _prepared(net, roughly)}
+            self._baselines: dict[Case, Tensor] = {}
+            if self._works(Case(longest, rows=3 if longest <= MEDIUM else 1)):
+                break
+        self._rates_at_zero = dropout_rates_at_zero(self.net())
+        # What one test finds out for a later one:
+        self.unused: dict[Case, set[str]] = {}  # the weights that got no gradient
+        self.has_terms = False  # whether a part adds a loss or accumulates
+
+    def net(self, precision: Precision = "fp32") -> Decoder:
+        return self._copy(precision)[0]
+
+    def tokens(self, case: Case) -> Tensor:
+        generator = torch.Generator().manual_seed(case.draw)
+        return torch.randint(max(self.filler, 1), (case.rows, case.length), generator=generator)
+
+    @contextmanager
+    def running(self, case: Case, seed: int = 0) -> Iterator[Callable[..., Tensor]]:
+        """The model as a function, under the case's conditions. What it remembers is undone only at the end."""
+        net, memory = self._copy(case.precision)
+
+        def model(tokens: Tensor, **keywords: Any) -> Tensor:
+            if case.packed:
+                keywords.setdefault("documents", case.documents()[: len(tokens), : tokens.size(1)])
+            noise = nullcontext() if case.fixed_noise is None else FixedNoise(case.fixed_noise)
+            with torch.autocast("cpu", torch.bfloat16, case.precision == "autocast"), noise:
+                return net(tokens.clone(), **keywords)
+
+        try:
+            if case.training:
+                net.train()
+            for module, name in dropout_rates_at_zero(net) if case.dropout else ():
+                setattr(module, name, 0.1)
+            reseed(seed + case.length)
+            with torch.set_grad_enabled(case.training), collect():
+                yield model
+        finally:
+            memory.restore()
+
+    def logits(self, case: Case, tokens: Tensor, seed: int = 0, **keywords: Any) -> Tensor:
+        with self.running(case, seed) as model:
+            return compared(model(tokens, **keywords))
+
+    def baseline(self, case: Case) -> Tensor:
+        """The logits of the case's own tokens."""
+        if case not in self._baselines:
+            self._baselines[case] = self.logits(case, self.tokens(case))
+        return self._baselines[case]
+
+    def can_run(self, case: Case) -> bool:
+        """Whether the case adds anything. A model that cannot run in half precision at all fails one check for it."""
+        if case.dropout and not self._rates_at_zero:
+            return False
+        try:
+            if case.is_half:
+                self.baseline(replace(self._short, training=case.training, precision=case.precision))
+        except Exception:
+            return False
+        return True
+
+    @cached_property
+    def repeats(self) -> bool:
+        """Whether a training call repeats, once all that can be seeded or put back has been."""
+        case = replace(self._short, training=True)
+        return not differs(self.logits(case, self.tokens(case)), self.baseline(case), EXACT).any()
+
+    @cached_property
+    def has_own_noise(self) -> bool:
+        """Whether training draws random numbers that no seed reaches."""
+        case, memory = replace(self._short, training=True), self._copy("fp32")[1]
+        if not memory.has_generators:
+            return not self.repeats
+        with self.running(case) as model:
+            before = compared(model(self.tokens(case)))
+            memory.restore(generators=False)
+            self.net().train()
+            reseed(case.length)
+            return bool(differs(compared(model(self.tokens(case))), before, EXACT).any())
+
+    @property
+    def _short(self) -> Case:
+        return Case(min(SHORT, self.original.context_length))
+
+    def _copy(self, precision: Precision) -> tuple[Decoder, Memory]:
+        name = "fp32" if precision == "autocast" else precision
+        if name not in self._copies:
+            net = copy.deepcopy(self.net()).to(torch.bfloat16 if name == "bf16" else torch.float64)
+            self._copies[name] = net, Memory(net)
+        return self._copies[name]
+
+    def _works(self, case: Case) -> bool:
+        """Whether the activations stay moderate. An exception is not the noise's doing, and the checks report it."""
+        peaks = []
+        blocks = [module for module in self.net().modules() if isinstance(module, Block)]
+        hooks = [block.register_forward_hook(lambda block, args, y: peaks.append(y)) for block in blocks]
+        works = True
+        with suppress(Exception):
+            works = all(values.abs().max() < 1e6 for values in (self.baseline(case), *peaks))
+        for hook in hooks:
+            hook.remove()
+        return works
+
+
+def _prepared(original: Decoder, roughly: tuple[type, ...]) -> tuple[Decoder, Memory]:
+    try:
+        net = copy.deepcopy(original).float().cpu().eval()
+    except (RuntimeError, TypeError) as error:
+        raise ZooError(f"The model cannot be checked, since copy.deepcopy fails on it: {error!s:.200}") from None
+    if hasattr(net, "activation_checkpointing"):  # one check turns it on
+        net.activation_checkpointing = False  # type: ignore[assignment]
+    shake(net, roughly)
+    return net, Memory(net)
+
+
+def compared(logits: Tensor) -> Tensor:
+    """The share of the logits that is compared, in fp32 at least."""
+    return logits.detach()[..., :_TOKEN_IDS].to(torch.promote_types(logits.dtype, torch.float32), copy=True)
+
+
+def differs(got: Tensor, wanted: Tensor, tolerance: float) -> Tensor:
+    """Where two (B, T, vocab_size) tensors differ, (B, T). What is not finite always does."""
+    return ~((got - wanted).abs() <= tolerance * wanted.nan_to_num(0, 0, 0).abs().max()).all(-1)
+
+
+def first(places: Tensor) -> tuple[int, int] | None:
+    """The first (row, position) that is true."""
+    return next(((row, position) for row, position in places.nonzero()[:1].tolist()), None)

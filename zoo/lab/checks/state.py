@@ -1,0 +1,136 @@
+"""What a model carries from call to call, and whether a checkpoint holds all of it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from zoo.components.cache import KVCache
+from zoo.components.roles import accepts, description_of
+from zoo.components.terms import collect
+from zoo.lab.checks.memory import changed_since, held_values
+from zoo.lab.checks.noise import reseed
+from zoo.lab.checks.probe import EXACT, SHORT, Breach, Case, Note, Probe, compared, differs, first
+from zoo.models.build import build_with_weights
+
+
+def between_evaluations(probe: Probe, case: Case) -> None:
+    net, wanted, other = probe.net(), probe.baseline(case), probe.tokens(replace(case, draw=1))
+    before = held_values(net)
+    for earlier in (other, other[:1, : case.length // 2 + 1]):
+        with probe.running(case) as model:
+            model(earlier, **{"cache": KVCache(case.length)} if len(earlier) == 1 and accepts(net, "cache") else {})
+            changed = changed_since(before, net)
+            reseed(case.length)
+            got = compared(model(probe.tokens(case)))
+        if differs(got, wanted, EXACT).any():
+            culprit = f", and {changed[0]} does" if changed else ""
+            raise Breach(f"in evaluation the logits change with the call before{culprit}")
+
+
+def stale_weights(probe: Probe, case: Case) -> None:
+    """A validation, a step, and another validation, which must not use anything derived from the former weights."""
+    net, tokens, results = probe.net(), probe.tokens(case), []
+    for has_validated in (False, True):
+        with probe.running(case) as model:
+            if has_validated:
+                _scale_weights(net, 0.5)
+                try:
+                    model(tokens)
+                finally:
+                    _scale_weights(net, 2.0)
+            reseed(0)
+            _step(net.train(), model, tokens)
+            net.eval()
+            results.append(compared(model(tokens)))
+    if differs(results[1], results[0], EXACT).any() and probe.repeats:
+        raise Breach("after a training step, the logits still depend on the weights at the evaluation before it")
+
+
+@torch.no_grad()
+def _scale_weights(net: nn.Module, factor: float) -> None:
+    for weight in net.parameters():
+        if weight.requires_grad:
+            weight.mul_(factor)
+
+
+def buffers_changed_by_forward(probe: Probe, case: Case) -> list[str]:
+    """The saved ones alone."""
+    net = probe.net(case.precision)
+    saved = net.state_dict().keys()
+    before = held_values(net)
+    if not saved & before.keys():
+        return []
+    with probe.running(case) as model:
+        model(probe.tokens(case))
+        return [name for name in changed_since(before, net) if name in saved]
+
+
+def in_training(probe: Probe, case: Case) -> None:
+    if changed := buffers_changed_by_forward(probe, case):
+        raise Note(
+            f"{changed[0]} changes in forward, so micro-batches, several devices or activation checkpointing give "
+            "another run. Use context.accumulate and update_buffers"
+        )
+
+
+def randomness(probe: Probe, case: Case) -> None:
+    if differs(probe.logits(case, probe.tokens(case), seed=1), probe.baseline(case), EXACT).any():
+        raise Breach("in evaluation the logits are random, as when dropout ignores self.training")
+    if probe.has_own_noise:
+        raise Note(
+            "training draws random numbers that the run's seed does not reach, as from a generator of the part's own, "
+            "so a resumed run differs from an unbroken one. Use torch's default generator"
+        )
+
+
+def rebuild(probe: Probe, case: Case) -> None:
+    net, tokens, is_seeded = probe.net(), probe.tokens(case), not probe.has_own_noise
+    with probe.running(replace(case, training=True)) as model:
+        start = held_values(net)
+        _step(net, model, tokens[:, :SHORT])
+        has_learned, unsaved = bool(changed_since(start, net)), []
+        if has_learned:  # a table that is merely filled at the first call does not change at the second
+            before, saved = held_values(net), net.state_dict().keys()
+            _step(net, model, probe.tokens(replace(case, draw=1))[:, :SHORT])
+            unsaved = [name for name in changed_since(before, net) if name not in saved]
+        for name in unsaved:
+            _disturb(net, name)
+        reseed(20_261)
+        rebuilt = build_with_weights(description_of(net), net.state_dict())
+        for training in (False, True) if has_learned and is_seeded else (False,):
+            got, wanted = (_logits(each.train(training), tokens) for each in (rebuilt, net))
+            if not (found := first(differs(got, wanted, EXACT))):
+                continue
+            if unsaved:
+                raise Breach(f"{unsaved[0]} changes in training, but is not saved. Make it a persistent buffer")
+            raise Breach(
+                f"position {found[1]} differs after a rebuild: some state is neither an option nor in state_dict"
+            )
+
+
+def _step(net: nn.Module, model: Callable[..., Tensor], tokens: Tensor) -> None:
+    """All that a training step changes, but for the weights."""
+    with torch.enable_grad(), collect() as terms:
+        model(tokens)
+    with torch.no_grad():
+        for part, total in terms.totals.items():
+            part.update_buffers(total)
+
+
+def _disturb(net: nn.Module, name: str) -> None:
+    """Move a value as far as many steps might, to see whether it matters."""
+    path, _, attribute = name.rpartition(".")
+    module = net.get_submodule(path)
+    value = getattr(module, attribute)
+    if isinstance(value, Tensor) and value.is_floating_point():
+        setattr(module, attribute, value.detach() + torch.rand_like(value))
+    elif (value.dtype is torch.int64 and not value.dim()) if isinstance(value, Tensor) else type(value) is int:
+        setattr(module, attribute, value + 1000)  # a count of steps
+
+
+def _logits(net: nn.Module, tokens: Tensor) -> Tensor:
+    reseed(0)
+    with torch.set_grad_enabled(net.training):
+        return compared(net(tokens.clone()))

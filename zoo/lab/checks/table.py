@@ -1,0 +1,216 @@
+"""Every check: its tests, the cases in which they run, and which runs a breach would spoil."""
+
+from collections.abc import Callable, Sequence
+from itertools import product
+from typing import NamedTuple
+
+from zoo.lab.checks import layouts, leaks, learning, outputs, state
+from zoo.lab.checks.probe import LONG, MEDIUM, SHORT, Case, Precision, Probe
+from zoo.lab.checks.reach import Reach
+
+_LONGEST, _SMALL = 4096, 16  # tokens: for a last look at causality, and for what is slow
+_HALF: tuple[Precision, ...] = ("autocast", "bf16")
+
+
+class Test(NamedTuple):
+    run: Callable[[Probe, Case], None]
+    cases: Sequence[Case]  # for every model
+    further: Sequence[Case] = ()  # for a model with a user's part, as far as its size allows
+    reached: Callable[[Reach], bool] = lambda reach: True  # beyond `Reach.covers`
+    keywords: tuple[str, ...] = ()  # which the model's `forward` must take
+    unless: str = ""  # a check whose breach this test would only repeat
+    for_built_in: bool = True  # whether a model of built-in parts alone gets it
+
+
+class Check(NamedTuple):
+    effect: str  # of a breach that a run does not reach
+    tests: Sequence[Test]
+
+
+def _crossed(
+    modes: Sequence[str], lengths: Sequence[int], precisions: Sequence[Precision] = ("fp32",), packed: bool = False
+) -> list[Case]:
+    return [
+        Case(length, training=mode != "evaluation", dropout=mode == "dropout", precision=precision, packed=packed)
+        for precision, length, mode in product(precisions, lengths, modes)
+    ]
+
+
+def _never(reach: Reach) -> bool:
+    return False
+
+
+_EVALUATION, _TRAINING, _DROPOUT = ["evaluation"], ["training"], ["dropout"]
+_BOTH = _EVALUATION + _TRAINING
+_SCORES = "the scores of a run that meets this will be wrong"
+
+CHECKS: dict[str, Check] = {
+    "shape and dtype": Check(
+        _SCORES, [Test(outputs.shapes, _crossed(_BOTH, [MEDIUM])), Test(outputs.finite, _crossed(_BOTH, [LONG]))]
+    ),
+    "causality": Check(
+        _SCORES,
+        [
+            Test(leaks.causality, _crossed(_BOTH + _DROPOUT, [SHORT]), for_built_in=False),
+            Test(
+                leaks.causality,
+                _crossed(_BOTH, [MEDIUM, LONG]),
+                [Case(SHORT, training=True, fixed_noise=phase) for phase in (0, 1)]
+                + _crossed(_DROPOUT, [MEDIUM, LONG])
+                + _crossed(_BOTH, [SHORT, MEDIUM], packed=True)
+                + _crossed(_TRAINING, [LONG], packed=True)
+                + _crossed(_BOTH, [SHORT, LONG], ["autocast"])
+                + _crossed(_BOTH, [SHORT], ["bf16"])
+                + _crossed(_TRAINING, [LONG], ["bf16"])
+                + _crossed(_BOTH, [_LONGEST]),
+            ),
+        ],
+    ),
+    "batch rows": Check(
+        _SCORES,
+        [
+            Test(
+                leaks.rows,
+                _crossed(_EVALUATION, [SHORT]) + _crossed(_TRAINING, [MEDIUM]),
+                _crossed(_EVALUATION, [MEDIUM])
+                + _crossed(_TRAINING + _DROPOUT, [SHORT])
+                + _crossed(_BOTH, [SHORT], _HALF)
+                + _crossed(_TRAINING, [MEDIUM], packed=True)
+                + _crossed(_TRAINING, [LONG]),
+                reached=lambda reach: reach.micro_batch_size > 1,
+            )
+        ],
+    ),
+    "padding": Check(
+        "text that is generated in batches will be wrong",
+        [
+            Test(
+                layouts.padding,
+                _crossed(_EVALUATION, [MEDIUM]),
+                _crossed(_EVALUATION, [LONG]) + _crossed(_EVALUATION, [_SMALL], _HALF),
+                _never,
+                ("attention_mask",),
+            ),
+            Test(
+                leaks.from_padding,
+                [],
+                _crossed(_TRAINING + _DROPOUT, [_SMALL]),
+                _never,
+                ("attention_mask",),
+                "causality",
+            ),
+        ],
+    ),
+    "documents": Check(
+        "a run with data.mask_documents will be wrong",
+        [
+            Test(
+                layouts.documents,
+                _crossed(_EVALUATION, [MEDIUM, LONG], packed=True),
+                _crossed(_EVALUATION, [_SMALL], _HALF, packed=True),
+                keywords=("documents",),
+            ),
+            Test(
+                leaks.between_documents,
+                _crossed(_TRAINING, [_SMALL], packed=True),
+                _crossed(_DROPOUT, [_SMALL], packed=True)
+                + _crossed(_TRAINING, [MEDIUM, LONG], packed=True)
+                + _crossed(_BOTH, [_SMALL], _HALF, packed=True),
+                keywords=("documents",),
+            ),
+        ],
+    ),
+    "cache": Check(
+        "generated text will be wrong",
+        [
+            Test(
+                layouts.cache,
+                _crossed(_EVALUATION, [MEDIUM]),
+                _crossed(_EVALUATION, [LONG]) + _crossed(_EVALUATION, [_SMALL], _HALF),
+                _never,
+                ("cache",),
+            ),
+            Test(
+                layouts.padded_cache,
+                _crossed(_EVALUATION, [_SMALL]),
+                [],
+                _never,
+                ("cache", "attention_mask"),
+                "padding",
+            ),
+        ],
+    ),
+    "loss": Check(
+        _SCORES, [Test(outputs.loss, _crossed(_EVALUATION, [_SMALL]), _crossed(_EVALUATION, [MEDIUM], packed=True))]
+    ),
+    "gradients": Check(
+        "that weight is not trained, and several devices will fail",
+        [
+            Test(
+                learning.finite_gradients,
+                _crossed(_TRAINING, [MEDIUM]),
+                _crossed(_TRAINING, [LONG])
+                + _crossed(_TRAINING, [MEDIUM], packed=True)
+                + _crossed(_TRAINING, [_SMALL], _HALF),
+            ),
+            Test(
+                learning.unused_weights,
+                _crossed(_TRAINING, [MEDIUM]),
+                reached=lambda reach: reach.ranks > 1 or reach.compared,
+            ),
+        ],
+    ),
+    "bf16": Check(
+        "training or generating in that precision will be wrong",
+        [
+            Test(
+                outputs.half_precision,
+                _crossed(_EVALUATION, [_SMALL], _HALF),
+                _crossed(_TRAINING, [_SMALL], _HALF) + _crossed(_EVALUATION, [LONG], _HALF),
+            )
+        ],
+    ),
+    "rebuild": Check(
+        "a loaded or resumed model will differ from the trained one",
+        [Test(state.rebuild, _crossed(_EVALUATION, [MEDIUM]), reached=_never)],
+    ),
+    "state": Check(
+        _SCORES,
+        [
+            Test(state.between_evaluations, _crossed(_EVALUATION, [SHORT]), _crossed(_EVALUATION, [MEDIUM])),
+            Test(state.stale_weights, [], _crossed(_EVALUATION, [SHORT])),
+            Test(
+                state.in_training,
+                _crossed(_TRAINING, [SHORT]),
+                reached=lambda reach: reach.splits_batch or reach.activation_checkpointing,
+            ),
+        ],
+    ),
+    "randomness": Check(_SCORES, [Test(state.randomness, _crossed(_EVALUATION, [SHORT]))]),
+    "inputs": Check(
+        "whatever else reads that tensor will be wrong",
+        [Test(outputs.inputs, _crossed(_EVALUATION, [SHORT]), _crossed(_TRAINING, [SHORT]), _never)],
+    ),
+    "terms": Check(
+        "micro-batches or several devices will give another run",
+        [
+            Test(
+                learning.usable_terms,
+                _crossed(_TRAINING, [_SMALL]),
+                _crossed(_TRAINING, [MEDIUM], packed=True) + _crossed(_TRAINING, [_SMALL], ["autocast"]),
+            ),
+            Test(learning.split_terms, _crossed(_TRAINING, [_SMALL]), reached=lambda reach: reach.splits_batch),
+        ],
+    ),
+    "checkpointing": Check(
+        "a run with activation_checkpointing will be wrong",
+        [
+            Test(
+                learning.checkpointing,
+                _crossed(_TRAINING, [SHORT]),
+                _crossed(_DROPOUT, [SHORT]),
+                reached=lambda reach: reach.activation_checkpointing,
+            )
+        ],
+    ),
+}
