@@ -1,7 +1,9 @@
+import json
 import random
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import zoo
+from tests.helpers import saved
 from tests.lab import parts
 from zoo import registry
 from zoo.lab.checks import Reach, host, require_trainable, run_checks, slot_of
@@ -347,3 +350,33 @@ def test_a_model_of_built_in_parts_is_only_called_once():
     net, calls = zoo.GPT(8, 8), []
     net.register_forward_hook(lambda *args: calls.append(args))
     assert require_trainable(net, Reach(16)) == ([], []) and len(calls) == 1
+
+
+def test_a_run_with_an_allowed_breach_says_so_and_keeps_its_leave(fit, zoo_command):
+    zoo.register(AveragesOverTime)
+    leaky = ["--model.net.block.mlp=AveragesOverTime", "--trainer.max_steps=1"]
+    assert "--allow_breach causality" in fit("run", *leaky, status=1) and not Path("run").exists()
+    output = fit("run", *leaky, "--allow_breach", "causality", "--allow_breach", "loss")
+    assert "That breach is allowed" in output and "despite a breach of causality, so" in output
+    assert json.loads(Path("run/run.json").read_text())["breaches"] == saved("run")["run"]["breaches"] == ["causality"]
+    for steps, way in ((2, "--config=run/config.yaml"), (3, "--ckpt_path=run/checkpoints/last.ckpt")):
+        assert "despite a breach of causality" in zoo_command("fit", way, f"--trainer.max_steps={steps}")
+    assert "val_bpb" in zoo_command("validate", "run")
+
+
+def test_fit_refuses_a_part_that_ignores_documents_only_when_they_are_masked(fit):
+    zoo.register(parts.IgnoresDocuments)
+    flags = ["--model.net.block.attn=IgnoresDocuments", "--trainer.max_steps=1"]
+    assert "--allow_breach documents" in fit("masked", *flags, "--data.mask_documents=true", status=1)
+    assert "a run with data.mask_documents will be wrong" in fit("run", *flags)
+
+
+def test_a_comparison_names_an_allowed_breach(zoo_command, corpus):
+    Path("leaky.py").write_text(
+        "import zoo\n@zoo.register\nclass Leaky(zoo.MLP):\n    def forward(self, x): return super().forward(x.flip(1))"
+    )
+    Path("allow.yaml").write_text("allow_breach: [causality]\nplugin: leaky.py\ntrainer.max_steps: 1")
+    flags = ["--config=allow.yaml", "--vary=model.net.block.mlp=MLP,Leaky", "--seeds=1", "--out=out"]
+    output = zoo_command("compare", "tiny.yaml", *flags)
+    for text in (output, Path("out/report.md").read_text()):
+        assert "mlp=Leaky trained despite a breach of causality" in text and "MLP trained despite" not in text

@@ -11,19 +11,19 @@ from zoo.data.tokenizers import Tokenizer, rebuild
 from zoo.errors import ZooError
 from zoo.io import checkpoint
 from zoo.io.loading import load
-from zoo.lab.checks import require_trainable
+from zoo.lab.checks import CHECKS, Reach, require_trainable
 from zoo.models.build import build, build_with_weights
 from zoo.registry import Description, flatten
 from zoo.training.datamodule import TextData
-from zoo.training.experiment import ORIGIN, TRAINER_KEYS, differences
+from zoo.training.experiment import ORIGIN, RULES, TRAINER_KEYS, differences
 from zoo.training.fitting import Job
 from zoo.training.module import LanguageModel
 
 _FREE_WHEN_TUNING = ("model.net.dropout", "model.net.activation_checkpointing")
 
 
-def assemble(settings: Settings) -> tuple[Job, str]:
-    """The job, and the text of its config.yaml."""
+def assemble(settings: Settings, compared: bool = False) -> tuple[Job, str]:
+    """The job, and the text of its config.yaml. A run that is `compared` with others reaches more breaches."""
     path = settings.last("ckpt_path")
     saved = checkpoint.read(Path(path)) if path not in (None, "last", "null") else None
     overridden = "trainer.max_steps" if settings.last("trainer.max_epochs") else None
@@ -46,12 +46,12 @@ def assemble(settings: Settings) -> tuple[Job, str]:
     model = LanguageModel(net, **model_options, **recipe)  # type: ignore[arg-type]
     if saved and not source:
         model.origin = saved.get("run", {}).get("identity", {}).get(ORIGIN)
-    warnings = require_trainable(net)
 
     own = {name: config.config[name] for name in ("ckpt_path", "save_every_steps", "save_every_minutes")}
     own |= {"name": settings.name, "home": settings.home, "seed": config.config.seed_everything}
     job = Job(model, data, **own, **config.section("trainer"))
-    job.run.notes += warnings
+    config.config.allow_breach = list(dict.fromkeys(config.config.allow_breach))
+    _check(job, config.config.allow_breach, compared)
     if saved:  # config.yaml goes on with this run, and names its checkpoint only for what no setting can say
         has_more = not source and (model.origin or not isinstance(data_options["tokenizer"], str))
         config.config.trainer.default_root_dir = str(job.run.folder)
@@ -59,10 +59,31 @@ def assemble(settings: Settings) -> tuple[Job, str]:
     return job, config.dump({"net": description} | recipe, settings.plugins)
 
 
+def _check(job: Job, allowed: list[str], compared: bool) -> None:
+    net, data, ranks = job.model.net, job.data, job.trainer.world_size
+    micro_batch_size, micro_batches = data.divide(ranks)
+    reach = Reach(
+        seq_len=data.seq_len,
+        mask_documents=getattr(data, "mask_documents", False),
+        precision=job.trainer.precision,
+        micro_batch_size=micro_batch_size,
+        micro_batches=micro_batches,
+        ranks=ranks,
+        activation_checkpointing=getattr(net, "activation_checkpointing", False),
+        compared=compared,
+    )
+    if RULES not in job.run.identity:  # the first release began this run, so the checks added since do not stop it
+        allowed = list(CHECKS)
+    warnings, job.run.breaches = require_trainable(net, reach, allowed)
+    job.run.notes += warnings
+
+
 def stored_settings(saved: checkpoint.Checkpoint | None, source: str) -> list[Setting]:
     """The settings of a checkpoint's run. None of them can name code to import."""
     recipe: dict[str, Any] = saved.get("run", {}).get("config", {}) if saved else {}
     stored = [Setting("seed_everything", recipe["seed_everything"], source)] if recipe else []
+    if saved and (breaches := saved.get("run", {}).get("breaches")):
+        stored.append(Setting("allow_breach", breaches, source))
     for section in ("model", "data", "trainer"):
         for name, value in recipe.get(section, {}).items():
             is_inside = name == "pretrained" or (

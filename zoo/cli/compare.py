@@ -13,7 +13,6 @@ from zoo.cli.assemble import assemble
 from zoo.cli.settings import Settings
 from zoo.cli.yaml_files import parse_yaml
 from zoo.errors import Interrupted, ZooError, require_positive
-from zoo.lab.checks import run_checks
 from zoo.lab.comparison import Variant, train_all
 from zoo.lab.report import write_report
 
@@ -74,19 +73,18 @@ def _values(varied: str) -> list[tuple[str, str]]:
 
 
 def _prepare(name: str, argv: list[str], out: Path, number: int, n_seeds: int) -> Variant:
-    """Do all that `zoo fit` would do before training, for every seed's folder, and run every check on the model."""
+    """Do all that `zoo fit` would do before training, for every seed's folder, the checks of the model included."""
     for setting in Settings(argv):
         if setting.key in _OURS and not setting.source:
             raise ZooError(f"zoo compare does not take --{setting.key}. It has --seeds and --out.")
     variant = Variant(name, argv, [out / "runs" / f"variant{number}-seed{seed}" for seed in range(n_seeds)])
     for seed in range(n_seeds):
-        job, _ = assemble(Settings(variant.arguments(seed)))
+        job, _ = assemble(Settings(variant.arguments(seed)), compared=True)
         variant.finished.append(job.finished)
     if job.trainer.limit_val_batches != 1.0 or type(job.trainer.limit_val_batches) is int:
         raise ZooError("Scores must cover the whole validation split. Leave trainer.limit_val_batches out.")
-    for result in run_checks(job.model.net):
-        if result.verdict == "FAILED" and (result.check, job.trainer.precision) != ("bf16", "32-true"):
-            raise ZooError(f"the model fails the check {result.check!r}: {result.detail}")
+    for note in job.run.notes:
+        print(note)
     if "val_check_interval" not in job.config["trainer"]:  # a curve needs more points than the last
         variant.argv.append(f"--trainer.val_check_interval={math.ceil(job.run.max_steps / 4)}")
     variant.describe(job)

@@ -41,6 +41,7 @@ class Config(LightningCLI):
         add("--ckpt_path", type=str | None, help="A checkpoint to resume from; by default the run folder's newest.")
         add("--save_every_steps", type=int | None, help="Steps between saves, beside those at each validation.")
         add("--save_every_minutes", type=float, default=10.0, help="The most minutes between saves.")
+        add("--allow_breach", type=list[str], default=[], help="A check that the model may fail. Repeat it for more.")
         parser.add_class_arguments(
             LanguageModel, "model", skip={"net", "optimizer", "schedule", "objective"}, instantiate=False
         )
@@ -105,6 +106,8 @@ class Config(LightningCLI):
 
 
 def _as_argument(setting: Setting) -> str:
+    if setting.key == "allow_breach":  # each one adds to the list
+        setting = setting._replace(key="allow_breach+")
     if isinstance(setting.value, str):
         return f"--{setting.key}={setting.value}"
     value = yaml.safe_dump([setting.value], default_flow_style=True, width=math.inf, allow_unicode=True)

@@ -82,6 +82,8 @@ def _close(job: Job, was_finished: bool, plugins: list[str]) -> None:
     is_complete = job.step >= run.max_steps
     state = "This run is already finished" if was_finished else "Finished" if is_complete else "Stopped early"
     print(f"\n{state} at step {job.step}" + (f": {figures(scored[-1])}" if scored else "."))
+    if run.breaches:
+        print(f"It trained despite a breach of {', '.join(run.breaches)}, so its scores may be too good.")
     prompt = "" if job.config["data"]["path"] else "def "  # the default corpus is Python
     saved = run.last if job.saves and run.last.exists() and not was_finished else run.start
     if saved or not is_sharded(next(job.model.parameters())):

@@ -30,6 +30,7 @@ class Variant:
     parameters: int = 0
     tokens: int = 0
     val_text: str = ""
+    breaches: list[str] = field(default_factory=list)  # the checks that it fails, and was allowed to
 
     def arguments(self, seed: int) -> list[str]:
         return [*self.argv, f"--seed_everything={seed}", f"--trainer.default_root_dir={self.folders[seed]}"]
@@ -40,6 +41,7 @@ class Variant:
         self.parameters = sum(parameter.numel() for parameter in job.model.parameters())
         self.tokens = job.run.max_steps * job.data.global_batch_size * job.data.seq_len
         self.val_text = job.data.identity()["val_path (its text)"]
+        self.breaches = job.run.breaches
 
     def diverged(self, seed: int) -> bool:
         return (self.folders[seed] / "diverged.txt").exists()

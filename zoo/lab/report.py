@@ -33,7 +33,7 @@ def write_report(variants: list[Variant], out: Path) -> str:
     changes = [(result["variant"], result["settings"] or "nothing") for result in results[1:]]
     notes = _notes(variants)
     markdown = [f"| {' | '.join(map(_escaped, row))} |" for row in (table[0], ["---"] * len(table[0]), *table[1:])]
-    markdown += ["", *notes, "", "What differs from the baseline:", ""]
+    markdown += ["", *map(_escaped, notes), "", "What differs from the baseline:", ""]
     markdown += [f"- {_escaped(name)}: {_escaped(settings)}" for name, settings in changes]
     write_text(out / "report.md", "\n".join(["# Comparison", "", *markdown, "", "![Loss curves](curves.png)", ""]))
 
@@ -99,6 +99,10 @@ def _notes(variants: list[Variant]) -> list[str]:
         notes.append("Some runs stopped before max_steps. The table gives each variant's fewest tokens.")
     if len({variant.settings["data.tokenizer"] for variant in variants}) > 1:
         notes.append("The tokenizers differ, so equal tokens are not equal text.")
+    for variant in (variant for variant in variants if variant.breaches):
+        notes.append(
+            f"{variant.name} trained despite a breach of {', '.join(variant.breaches)}; its score may be too good."
+        )
     return notes
 
 

@@ -33,7 +33,7 @@ def require_trainable(net: Decoder, reach: Reach, allowed: Iterable[str] = ()) -
             warnings.append(f"{subject} has a note from the check {name!r}: {result.detail}.")
         elif result.verdict == "FAILED" and name in allowed:
             breaches.append(name)
-            warnings.append(f"{subject} {_fails(result)} It trains all the same, as allow_breach says.")
+            warnings.append(f"{subject} {_fails(result)} That breach is allowed.")
         elif result.verdict == "FAILED" and not is_reached:
             warnings.append(f"{subject} {_fails(result)} So {check.effect}; see `zoo check`.")
         elif result.verdict == "FAILED":
