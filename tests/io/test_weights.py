@@ -58,7 +58,8 @@ def test_bf16_stays_bf16_through_pieces_and_shards(name, monkeypatch, zoo_comman
 
 def test_a_run_opens_in_the_dtype_asked_for():
     net = llama()
-    checkpoint.write(checkpoint.header(net, ByteTokenizer()) | {"state_dict": net.state_dict()}, Path("a.ckpt"))
+    stored = {"state_dict": net.state_dict(prefix="net.")}
+    checkpoint.write(checkpoint.header(net, ByteTokenizer()) | stored, Path("a.ckpt"))
     torch.testing.assert_close(
         zoo.load("a.ckpt", dtype="fp16")[0].state_dict(), net.half().state_dict(), rtol=0, atol=0
     )
@@ -104,7 +105,7 @@ def test_a_config_with_a_billion_layers_is_refused(name, key, zoo_command):
 @pytest.mark.parametrize("sizes", [{"n_layers": 10**9}, {"n_layers": 10**9, "d_model": 1, "n_heads": 1, "d_ff": 1}])
 def test_a_checkpoint_with_a_billion_layers_is_refused(sizes, zoo_command):
     net = zoo.GPT(257, 8, 2, 2, 8, blocks=[zoo.MixerBlock, zoo.TransformerDecoderBlock])
-    stored = checkpoint.header(net, ByteTokenizer()) | {"state_dict": net.state_dict()}
+    stored = checkpoint.header(net, ByteTokenizer()) | {"state_dict": net.state_dict(prefix="net.")}
     stored["net"]["init_args"] |= sizes
     checkpoint.write(stored, Path("a.ckpt"))
     assert "GB of memory" in zoo_command("generate", "a.ckpt", status=1)
