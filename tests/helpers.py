@@ -1,4 +1,5 @@
 import csv
+import os
 import signal
 import subprocess
 import sys
@@ -129,3 +130,20 @@ class Draws(Callback):
     def on_before_backward(self, trainer, model, loss):
         with Path(f"draws{trainer.global_rank}.txt").open("a") as file:
             print(torch.rand(()).item(), file=file)
+
+
+class SignalInValidation(Callback):
+    def on_validation_batch_start(self, *_):
+        signal.raise_signal(signal.SIGTERM)
+
+
+class LoseOutput(Callback):
+    """After so many micro-batches, points stdout at a descriptor that cannot be written, and prints."""
+
+    def __init__(self, after: int, descriptor: int):
+        self.after, self.descriptor = after, descriptor
+
+    def on_train_batch_end(self, trainer, model, outputs, batch, index):
+        if index + 1 == self.after:
+            os.dup2(self.descriptor, sys.stdout.fileno())
+            print("lost", flush=True)

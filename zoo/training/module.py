@@ -3,7 +3,6 @@
 import copy
 import math
 import sys
-from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -57,7 +56,7 @@ class LanguageModel(internals.QuickModule):
         self,
         net: Decoder,
         *,
-        optimizer: Callable[[Iterable], Optimizer] | dict[str, Any] | str = "muon",
+        optimizer: recipe.Choice = "muon",
         lr: float = 0.003,
         muon_lr: float = 0.02,
         embedding_lr: float | None = None,
@@ -68,8 +67,8 @@ class LanguageModel(internals.QuickModule):
         decay_share: float = 0.6,
         final_lr_share: float = 0.0,
         compile: bool = False,
-        schedule: dict[str, Any] | str | Callable[..., Schedule] = "WarmupStableDecay",
-        objective: dict[str, Any] | str | Callable[..., Objective] = "NextToken",
+        schedule: recipe.Choice = "WarmupStableDecay",
+        objective: recipe.Choice = "NextToken",
         lr_scales: dict[str, float] | None = None,
         decay_scales: dict[str, float] | None = None,
         frozen: list[str] | None = None,

@@ -2,9 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -20,6 +20,13 @@ from zoo.optim.muon import MuonAdamW
 from zoo.optim.optimizers import OURS, make_optimizer
 from zoo.optim.shards import full_tensor
 from zoo.registry import describe, find, names, plain, resolve
+
+# A name, a description, a class or a functools.partial of one. A stock LightningCLI is shown only the first two: it
+# would otherwise import a description's class and ask for the arguments that the LanguageModel supplies.
+if TYPE_CHECKING:
+    Choice = str | dict[str, Any] | Callable[..., Any]
+else:
+    Choice = str | dict[str, Any]
 
 
 class Joined(nn.Module):

@@ -44,6 +44,11 @@ class FSDP2Strategy(DDPStrategy):
         for root in (model.net, model.objective):  # the embedding and the head stay in one group, and so stay tied
             fully_shard(root, mesh=mesh)
 
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        super().setup_optimizers(trainer)
+        if any(isinstance(optimizer, torch.optim.Adafactor) for optimizer in self.optimizers):
+            raise ZooError("torch's Adafactor cannot step sharded weights. Use ddp, or another optimizer.")
+
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         super().load_optimizer_state_dict(checkpoint)
         for optimizer in self.optimizers:  # one that a subclass of LanguageModel made has loaded whole tensors
