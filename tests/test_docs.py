@@ -53,7 +53,7 @@ def test_a_page_runs(page, users_files, zoo_command):
             exec(code, {"__name__": "page"})
         else:
             assert language == "sh"
-            for line in re.findall(r"(?:^|^srun |-m +)zoo (.*)", code.replace("\\\n", ""), re.MULTILINE):
+            for line in re.findall(r"(?:^|^srun \S+ |-m +)zoo (.*)", code.replace("\\\n", ""), re.MULTILINE):
                 zoo_command(*shrunk(shlex.split(line, comments=True), users_files))
 
 

@@ -25,8 +25,11 @@ def add_option(monkeypatch, cls, default):
     option = inspect.Parameter("newer", inspect.Parameter.KEYWORD_ONLY, default=default, annotation=bool | None)
 
     @wraps(old)
-    def init(self, *args, newer=default, **kwargs):
-        old(self, *args, **kwargs)
+    def init(self, *args, **kwargs):
+        newer = kwargs.pop("newer", default)
+        with monkeypatch.context() as patch:  # Lightning reads the arguments of the constructor that it finds
+            patch.setattr(cls, "__init__", old)
+            old(self, *args, **kwargs)
         if cls is LanguageModel:
             self.hparams["newer"] = newer
 
@@ -70,7 +73,9 @@ def test_a_released_run_is_found_in_its_default_folder(zoo_command, released, ha
 
 
 def test_a_released_run_on_a_misread_corpus_stops(zoo_command, released):
-    Path("rows.jl").write_text("".join(json.dumps({"text": line}) + "\n" for line in Path("corpus.txt").open()))
+    Path("rows.jl").write_text(
+        "".join(json.dumps({"text": line}) + "\n" for line in Path("corpus.txt").read_text().splitlines())
+    )
     error = zoo_command("fit", "--config=old.yaml", "--data.path=rows.jl", status=1)
     assert "misread" in error and f"--model.pretrained {released}" in error and len(list(Path("runs").iterdir())) == 1
 

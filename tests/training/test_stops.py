@@ -85,9 +85,11 @@ def test_two_devices_in_a_slurm_job_of_one_task(corpus, launcher):
 
 
 def test_a_job_with_other_tasks_than_devices_is_refused(fit, monkeypatch):
-    for name, value in (ONE_TASK | {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2"}).items():
+    for name, value in (ONE_TASK | {"SLURM_NTASKS": "4"}).items():
         monkeypatch.setenv(name, value)
-    assert "has 2 processes" in fit("run", status=1)
+    assert "--ntasks-per-node" in fit("run", "--trainer.devices=2", status=1)
+    monkeypatch.setenv("SLURM_NTASKS_PER_NODE", "2")
+    assert "has 4 processes" in fit("run", "--trainer.devices=2", status=1)
 
 
 def test_tensorboard_stays_in_one_version_with_no_step_twice(fit):

@@ -93,6 +93,8 @@ def candidates(run: Path) -> list[Path]:
 
 def description_in(checkpoint: Checkpoint) -> Description:
     """The model's description, in today's names: a user's part and a built-in may share one."""
+    if "net" not in checkpoint:
+        raise ZooError("This checkpoint does not describe its model. Build that yourself, and pass it as `net`.")
     identity = checkpoint.get("run", {}).get("identity", {})
     version_1 = [key.removesuffix(" (its code)") for key in identity if key.endswith(" (its code)")]
     users_parts = checkpoint.get("users_parts", version_1)

@@ -11,8 +11,8 @@ from zoo.registry import keywords, make, register
 
 OURS = ("muon", "adamw")  # both are `MuonAdamW`, and take their options from the LanguageModel
 
-# Left out: LBFGS takes no groups, SparseAdam no dense gradients, and torch's Muon nothing but matrices.
-for _name in "SGD Adam AdamW Adamax NAdam RAdam Adafactor Adagrad Adadelta RMSprop Rprop ASGD".split():  # noqa: SIM905
+# Left out: LBFGS and Rprop are for full batches, SparseAdam for sparse gradients, and torch's Muon for matrices.
+for _name in "SGD Adam AdamW Adamax NAdam RAdam Adafactor Adagrad Adadelta RMSprop ASGD".split():  # noqa: SIM905
     register(getattr(torch.optim, _name))
 
 

@@ -26,7 +26,10 @@ def cluster_plugins(given: list[Any]) -> list[ClusterEnvironment]:
         return []
     if os.environ["SLURM_NTASKS"] == "1":
         return [LightningEnvironment()]
-    return [SLURMEnvironment(auto_requeue=False)]  # Lightning's requeueing would save in the middle of a step
+    try:
+        return [SLURMEnvironment(auto_requeue=False)]  # Lightning's requeueing would save in the middle of a step
+    except RuntimeError as error:  # it needs --ntasks-per-node
+        raise ZooError(str(error)) from None
 
 
 def require_all_ranks(trainer: Trainer) -> None:

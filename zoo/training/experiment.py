@@ -7,7 +7,7 @@ from zoo.components.roles import description_of
 from zoo.data.store import fingerprint
 from zoo.registry import PARTS, Part, class_and_options, describe, flatten, is_built_in, keys_at_default, resolve
 from zoo.training.module import LanguageModel
-from zoo.training.recipe import described
+from zoo.training.recipe import SLOTS, described
 from zoo.training.source import BatchSource, constructor_parameters
 from zoo.training.users_code import class_hash, code_hash, is_users
 
@@ -17,13 +17,12 @@ ORIGIN = "model.pretrained (its weights)"
 RULES = "(the version of these rules)"  # the first release's identities lack it
 TRAINER_KEYS = ["max_steps", "gradient_clip_val", "gradient_clip_algorithm", "precision", "log_every_n_steps"]
 TRAINER_KEYS += ["val_check_interval", "limit_train_batches", "limit_val_batches"]
-_SLOTS = ("optimizer", "schedule", "objective")
 _FREE = ("model.compile", "model.net.activation_checkpointing")  # they change no result
 
 
 def config_of(model: LanguageModel, data: BatchSource, trainer: Settings) -> Settings:
     """A config that repeats the run, in plain values only: it goes into checkpoints."""
-    hparams = {name: (described if name in _SLOTS else describe)(value) for name, value in model.hparams.items()}
+    hparams = {name: (described if name in SLOTS else describe)(value) for name, value in model.hparams.items()}
     hparams = {name: list(value) if type(value) is tuple else value for name, value in hparams.items()}
     return {
         "seed_everything": data.seed,
@@ -56,7 +55,7 @@ class Experiment:
         parameters = constructor_parameters(type(model))
         at_default = keys_at_default(hparams, parameters, "model.")
         at_default |= keys_at_default(source, constructor_parameters(type(data)), "data.")
-        for name in _SLOTS:  # their defaults are names
+        for name in SLOTS:  # their defaults are names
             if hparams.get(name) == described(parameters[name].default):
                 at_default |= flatten({name: hparams[name]}, "model.").keys()
 

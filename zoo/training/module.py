@@ -4,9 +4,9 @@ import copy
 import math
 import sys
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -152,6 +152,7 @@ class LanguageModel(internals.QuickModule):
     def on_save_checkpoint(self, saved: dict[str, Any]) -> None:
         if self._source():
             del saved["loops"]  # they count micro-batches, which would tie the file to one number of devices
+        recipe.move_slots_aside(saved)
         with suppress(ZooError, AttributeError):  # a net with no description is given to load_from_checkpoint again
             saved |= checkpoint.header(self.net, self.tokenizer)
 
@@ -162,8 +163,10 @@ class LanguageModel(internals.QuickModule):
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
         """As in Lightning. The net is built from the checkpoint's description, unless you pass `net`."""
+        saved = torch.load(checkpoint_path, map_location="cpu", weights_only=True, mmap=True)
+        kwargs = saved.get("recipe", {}) | kwargs
         if "net" not in kwargs:
-            kwargs["net"] = build(checkpoint.description_in(checkpoint.read(Path(checkpoint_path))))
+            kwargs["net"] = build(checkpoint.description_in(saved))
         kwargs.setdefault("weights_only", True)
         model = super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
         model.net.is_pretrained, model.origin = True, _fingerprint(model.net)

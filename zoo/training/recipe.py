@@ -21,6 +21,8 @@ from zoo.optim.optimizers import OURS, make_optimizer
 from zoo.optim.shards import full_tensor
 from zoo.registry import describe, find, names, plain, resolve
 
+SLOTS = ("optimizer", "schedule", "objective")
+
 # A name, a description, a class or a functools.partial of one. A stock LightningCLI is shown only the first two: it
 # would otherwise import a description's class and ask for the arguments that the LanguageModel supplies.
 if TYPE_CHECKING:
@@ -50,6 +52,12 @@ def make_plain(hparams: MutableMapping[str, Any], **slots: Any) -> None:
         hparams[name] = slot
         with suppress(ZooError):  # an unregistered class works until it has to be stored
             hparams[name] = described(slot)
+
+
+def move_slots_aside(saved: dict[str, Any]) -> None:
+    """A stock LightningCLI would import any class_path among a checkpoint's hyperparameters."""
+    slots = {name: saved["hyper_parameters"].pop(name, None) for name in SLOTS}
+    saved["recipe"] = {name: slot for name, slot in slots.items() if isinstance(slot, str | dict)}
 
 
 def described(slot: Any) -> Any:
