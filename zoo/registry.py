@@ -5,7 +5,6 @@ checkpoints both hold descriptions, and turning one back into a part looks up na
 """
 
 import inspect
-import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -13,11 +12,11 @@ from itertools import takewhile
 from types import MappingProxyType
 from typing import Any, ClassVar, TypeVar, cast, get_args
 
-import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from zoo.errors import ZooError, suggest
+from zoo.values import coerce, coerced, plain
 
 Description = dict[str, Any]
 
@@ -84,6 +83,8 @@ def register(cls: type[C]) -> type[C]:
                 f"{name} would get {size} as its {parameter.name}. "
                 f"Write its constructor as ({', '.join(_sizes(cls))}, *, options)."
             )
+    if is_built_in(cls) and issubclass(cls, Component) and "__init__" in vars(cls):
+        cls.__init__ = coerced(cls.__init__)  # type: ignore[method-assign]
     if taken:
         PARTS[f"zoo.{name}"] = taken
     PARTS[name] = cls
@@ -188,15 +189,6 @@ def class_and_options(factory: Any) -> tuple[Any, dict[str, Any]]:
     return factory, {}
 
 
-def plain(value: Any) -> Any:
-    """A numpy scalar, a tensor of one number or a path as the Python value that it stands for. Others pass."""
-    if isinstance(value, np.generic) or (isinstance(value, Tensor) and value.dim() == 0):
-        return value.item()
-    if type(value) in (list, tuple):
-        return type(value)(plain(item) for item in value)
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
 def describe(value: Any) -> Any:
     """A part's class, or a `functools.partial` of one, as a description with every default filled in."""
     value = plain(value)
@@ -205,7 +197,7 @@ def describe(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(describe(item) for item in value)
     if type(value) is dict:
-        return {key: describe(item) for key, item in value.items()}
+        return {plain(key): describe(item) for key, item in value.items()}
     cls, given = class_and_options(value)
     registered = next((name for name, known in PARTS.items() if known is cls), None)
     if registered is None:
@@ -218,6 +210,8 @@ def describe(value: Any) -> Any:
     described = {}
     for name, item in (defaults | given).items():
         is_slot = name in known and (slot_role(known[name].annotation) or slot_role(known[name].default))
+        if name in known and is_built_in(cls) and issubclass(cls, Component):  # as its constructor takes it
+            item = coerce(item, known[name].annotation)
         try:
             described[name] = describe(find(item) if is_slot and isinstance(item, str) else item)
         except ZooError as error:

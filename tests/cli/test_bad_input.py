@@ -53,7 +53,7 @@ def assert_short(error, *words):
         ("--model.net.n_layers -1", ["n_layers must be greater than 0"]),
         ("--model.net.vocab_size 100", ["100", "257"]),
         ("--model.net.d_model 1000000", ["96,001", "GB"]),
-        ("--model.net.n_layers 1e9", ["13,120", "GB"]),
+        ("--model.net.n_layers 1e9", ["33,120", "GB"]),
         ("--model.net.d_model 1e12", ["GB"]),
         ("--model.net.block.mlp SwiGlu", ["Did you mean SwiGLU"]),
         ("--model.net.block.mlp RMSNorm", ["model.net.block.mlp", "role Norm", "SwiGLU"]),

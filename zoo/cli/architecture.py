@@ -1,19 +1,17 @@
 """From the settings under `model.net`, `model.optimizer` and the like to descriptions of parts.
 
-jsonargparse checks each value against the constructor's annotation. It does not do the merging, because it hands the
-old part's defaults to a new one: choosing RMSNorm would silently keep LayerNorm's bias.
+Each setting changes the description so far. jsonargparse cannot do this, because it hands the old part's defaults to a
+new one: choosing RMSNorm would silently keep LayerNorm's bias.
 """
 
 import inspect
-import math
-from collections.abc import Callable, Iterable
-from typing import Any, get_args, get_origin
+from collections.abc import Iterable
+from typing import Any, get_origin
 
-from jsonargparse import ArgumentError, ArgumentParser
 from torch.optim import Optimizer
 
 from zoo import registry
-from zoo.cli.settings import Setting
+from zoo.cli.settings import Setting, typed
 from zoo.cli.yaml_files import parse_yaml
 from zoo.components.roles import Decoder
 from zoo.errors import ZooError, suggest
@@ -21,54 +19,38 @@ from zoo.objectives import Objective
 from zoo.optim.optimizers import OURS
 from zoo.optim.schedules import Schedule
 from zoo.registry import Description, slot_role
+from zoo.values import members
 
-KEY = "model.net"
-_RECIPE: dict[str, tuple[type, str]] = {  # each key's role and default
-    "model.optimizer": (Optimizer, "muon"),
-    "model.schedule": (Schedule, "WarmupStableDecay"),
-    "model.objective": (Objective, "NextToken"),
+_ROLES: dict[str, type] = {
+    "model.net": Decoder,
+    "model.optimizer": Optimizer,
+    "model.schedule": Schedule,
+    "model.objective": Objective,
 }
+PART_KEYS = tuple(_ROLES)
 
 
 def is_net(setting: Setting) -> bool:
-    return _is_under(setting, KEY)
+    return setting.is_under("model.net")
 
 
 def is_part(setting: Setting) -> bool:
     """Whether the registry, and not LightningCLI, reads this setting."""
-    return any(_is_under(setting, key) for key in (KEY, *_RECIPE))
-
-
-def _is_under(setting: Setting, key: str) -> bool:
-    return setting.key == key or setting.key.startswith(f"{key}.")
+    return any(map(setting.is_under, PART_KEYS))
 
 
 def describe_net(settings: Iterable[Setting], base: Description | None = None) -> Description:
     """The settings applied in turn to `base`, a GPT by default, with every default filled in."""
-    net = base or {"class_path": "GPT", "init_args": {}}
-    for setting in filter(is_net, settings):
-        net = _apply(setting, net, Decoder, KEY)
-    return registry.describe(registry.resolve(net))
+    return _describe("model.net", base or _named("GPT"), settings)
 
 
 def describe_recipe(settings: list[Setting]) -> dict[str, Description | str]:
     """The optimizer, the schedule and the objective, as arguments of `LanguageModel`."""
-    recipe = {}
-    for key, (role, default) in _RECIPE.items():
-        part: Any = default if default in OURS else {"class_path": default, "init_args": {}}
-        for setting in (setting for setting in settings if _is_under(setting, key)):
-            is_ours = role is Optimizer and setting.key == key and setting.value in OURS
-            part = setting.value if is_ours else _apply(setting, part, role, key)
-        recipe[key.removeprefix("model.")] = part if part in OURS else registry.describe(registry.resolve(part))
-    return recipe
-
-
-def _apply(setting: Setting, part: Any, role: type, key: str) -> Description:
-    inner = setting.key.removeprefix(key).removeprefix(".")
-    try:
-        return _overlay(part, {inner: setting.value} if inner else setting.value, role, key)
-    except ZooError as error:
-        raise ZooError(f"{setting.source}: {error}".removeprefix(": ")) from None
+    return {
+        "optimizer": _describe("model.optimizer", "muon", settings),
+        "schedule": _describe("model.schedule", _named("WarmupStableDecay"), settings),
+        "objective": _describe("model.objective", _named("NextToken"), settings),
+    }
 
 
 def with_vocabulary(net: Description, vocab_size: int) -> Description:
@@ -77,70 +59,98 @@ def with_vocabulary(net: Description, vocab_size: int) -> Description:
     return net | {"init_args": {"vocab_size": vocab_size} | net["init_args"]}
 
 
-def _overlay(part: Any, change: Any, role: type, key: str) -> Description:
-    """`change` is a name, or a mapping of options that may hold a `class_path` and may nest them in `init_args`."""
+def _named(name: str) -> Description:
+    return {"class_path": name, "init_args": {}}
+
+
+def _describe(key: str, part: Any, settings: Iterable[Setting]) -> Any:
+    """`part` is a description, or the name of one of our own two optimizers, which have no options."""
+    for setting in settings:
+        if setting.key == "model.optimizer" == key and setting.value in OURS:
+            part = str(setting.value)
+        elif setting.is_under(key):
+            try:
+                part = _changed(part, _nested(setting.key, key, setting.value), _ROLES[key], key)
+            except ZooError as error:
+                raise setting.error(error) from None
+    return part if part in OURS else registry.describe(registry.resolve(part))
+
+
+def _nested(path: str, name: str, value: Any) -> Any:
+    """What `path: value` says of `name`: `attn.window: 8` says `{window: 8}` of `attn`."""
+    return value if path == name else {path.removeprefix(f"{name}."): value}
+
+
+def _changed(part: Any, change: Any, role: type, key: str) -> Description:
+    """A part after a change to its class, to its options or to both. `part` is None where there is none yet."""
+    new_name, given = _name_and_options(change, key)
+    if part in OURS and new_name is None:
+        raise ZooError(f"{key} is {part}, which takes model.betas and model.momentum. Or name another one first.")
+    if not isinstance(part, dict):
+        part = _named(registry.names(role)[0])
+    name = new_name or part["class_path"]
+    cls = _find(name, role, key)
+
+    # Another part starts from its own defaults. Another model keeps the sizes and parts that it also has.
+    kept = part["init_args"] if name == part["class_path"] or role is Decoder else {}
+    chosen = {option: value for option, value in kept.items() if option in registry.options(cls)}
+    if given.get("blocks") is not None:  # it overrides a block from an earlier config
+        chosen.pop("block", None)
+    for path, value in given.items():
+        option = _option(cls, path.partition(".")[0], key)
+        old = chosen.get(option.name, option.default)
+        chosen[option.name] = _value(option, old, _nested(path, option.name, value), f"{key}.{option.name}")
+    return {"class_path": name, "init_args": chosen}
+
+
+def _name_and_options(change: Any, key: str) -> tuple[str | None, dict[str, Any]]:
+    """A change is a name, or a mapping of options that may hold a `class_path` and may nest them in `init_args`."""
     if isinstance(change, str):
         change = parse_yaml(change, key) if change.startswith("{") else {"class_path": change}
     if not isinstance(change, dict) or not isinstance(change.get("init_args", {}), dict):
         raise ZooError(f"{key} takes a part's name or its options, not {change!r}.")
-    given = {str(name).removeprefix("init_args."): value for name, value in change.items()}
-    given |= given.pop("init_args", {})
-    if part in OURS:
-        if "class_path" not in given:
-            raise ZooError(f"{key} is {part}, which takes model.betas and model.momentum. Or name another one first.")
-        part = None
-    old_name = part["class_path"] if part else registry.names(role)[0]
-    new_name = str(given.pop("class_path", old_name))
-    new_name = new_name if new_name in registry.PARTS else new_name.rpartition(".")[2]
+    given = {str(path).removeprefix("init_args."): value for path, value in change.items()}
+    given |= {str(path): value for path, value in given.pop("init_args", {}).items()}
+    if "class_path" not in given:
+        return None, given
+    name = str(given.pop("class_path"))
+    return name if name in registry.PARTS else name.rpartition(".")[2] or name, given
+
+
+def _find(name: str, role: type, key: str) -> type:
     try:
-        cls = registry.find(new_name, role)
+        return registry.find(name, role)
     except ZooError as error:
         others = f" There are also {' and '.join(OURS)}." if role is Optimizer else ""
         raise ZooError(f"{key}: {error}{others}") from None
 
+
+def _option(cls: type, name: str, key: str) -> inspect.Parameter:
     known = registry.options(cls)
-    # Another part starts from its own defaults. Another model keeps the sizes and parts that it also has.
-    keeps = part and (new_name == old_name or role is Decoder)
-    chosen = {name: value for name, value in part["init_args"].items() if name in known} if part and keeps else {}
-    if given.get("blocks") not in (None, "null"):  # it overrides a block from an earlier config
-        chosen.pop("block", None)
-    for path, value in given.items():
-        name, _, inner = str(path).partition(".")
-        if name in registry.keywords(cls).keys() - known.keys():
-            raise ZooError(f"{key}: set model.{name}, which {cls.__name__} is given.")
-        if name not in known:
-            raise ZooError(f"{key}: {cls.__name__} has no option {name}. {suggest(name, known)}")
-        current = chosen.get(name, known[name].default)
-        chosen[name] = _value(known[name], current, {inner: value} if inner else value, f"{key}.{name}")
-    return {"class_path": new_name, "init_args": chosen}
+    if name in known:
+        return known[name]
+    if name in registry.keywords(cls):
+        raise ZooError(f"{key}: set model.{name}, which {cls.__name__} is given.")
+    raise ZooError(f"{key}: {cls.__name__} has no option {name}. {suggest(name, known)}")
 
 
-def _value(option: inspect.Parameter, current: Any, value: Any, key: str) -> Any:
+def _value(option: inspect.Parameter, old: Any, new: Any, key: str) -> Any:
+    """An option holds a plain value, a list of parts or one part."""
     role = slot_role(option.annotation) or slot_role(option.default)
-    if role is None or (value in (None, "null") and option.default is None):
-        return _checked(option, None if role else value, key)
-    if get_origin(option.annotation) is not Callable and "list[" in str(option.annotation):
-        items = parse_yaml(value, key) if isinstance(value, str) else value
+    if new is None and option.default is None:
+        return None
+    if role is None:
+        return typed(new, _type_of(option), key)
+    if any(get_origin(member) is list for member in members(option.annotation)):
+        items = parse_yaml(new, key) if isinstance(new, str) else new
         if not isinstance(items, list):
             raise ZooError(f"{key} takes a whole list of parts, such as [{{attn: GroupedQueryAttention}}, {{}}].")
-        return [_overlay(None, item, role, f"{key}.{index}") for index, item in enumerate(items)]
-    if not isinstance(current, dict):
-        current = None if current is option.empty else registry.describe(current)
-    return _overlay(current, value, role, key)
+        return [_changed(None, item, role, f"{key}.{index}") for index, item in enumerate(items)]
+    return _changed(None if old is option.empty else registry.describe(old), new, role, key)
 
 
-def _checked(option: inspect.Parameter, value: Any, key: str) -> Any:
-    kind = option.annotation
-    if kind is option.empty:
-        kind = Any if option.default in (None, option.empty) else type(option.default)
-    parser = ArgumentParser(exit_on_error=False)
-    parser.add_argument("--value", type=kind)
-    try:
-        checked = parser.parse_object({"value": value}).value
-    except ArgumentError:
-        checked = math.nan
-    is_missing = checked is None and option.default is not None and type(None) not in get_args(kind)
-    if is_missing or (isinstance(checked, float) and not math.isfinite(checked)):
-        wanted = "a finite number" if kind is float else inspect.formatannotation(kind)
-        raise ZooError(f"{key} must be {wanted}, not {value!r}.")
-    return checked
+def _type_of(option: inspect.Parameter) -> Any:
+    """An option with no annotation has the type of its default."""
+    if option.annotation is not option.empty:
+        return option.annotation
+    return Any if option.default in (None, option.empty) else type(option.default)

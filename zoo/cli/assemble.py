@@ -21,41 +21,38 @@ from zoo.training.module import LanguageModel
 
 _FREE_WHEN_TUNING = ("model.net.dropout", "model.net.activation_checkpointing")
 
+_Start = tuple[Decoder, TextData, Description]
+
 
 def assemble(settings: Settings, compared: bool = False) -> tuple[Job, str]:
     """The job, and the text of its config.yaml. A run that is `compared` with others reaches more breaches."""
     path = settings.last("ckpt_path")
-    saved = checkpoint.read(Path(path)) if path not in (None, "last", "null") else None
-    overridden = "trainer.max_steps" if settings.last("trainer.max_epochs") else None
-    layers = [*(stored for stored in stored_settings(saved, str(path)) if stored.key != overridden), *settings]
-    config = Config(layers)
-    model_options, data_options = config.section("model"), config.section("data")
+    saved = None if path in (None, "last") else checkpoint.read(Path(path))
+    stored = stored_settings(saved, str(path))
+    if settings.last("trainer.max_epochs"):  # it takes the place of the stored length
+        stored = [setting for setting in stored if setting.key != "trainer.max_steps"]
+    config = Config(layers := [*stored, *settings])
+    chosen = config.config
 
-    if source := model_options.pop("pretrained"):
-        net, tokenizer, description = _pretrained(source, layers)
-        if data_options["tokenizer"] is not None:
-            raise ZooError("A pretrained model brings its own tokenizer. Leave data.tokenizer out.")
-        data_options["tokenizer"] = tokenizer
-        data = TextData(**data_options)
+    if chosen.model.pretrained:
+        net, data, description = _from_pretrained(config, layers)
     else:
-        description = describe_net(layers)
-        data_options["tokenizer"] = data_options["tokenizer"] or (rebuild(saved["tokenizer"]) if saved else "bytes")
-        data = TextData(**data_options)
-        net = build(with_vocabulary(description, data.tokenizer.vocab_size))
-    recipe = describe_recipe(layers)
+        net, data, description = _from_scratch(config, layers, saved)
+    recipe, model_options = describe_recipe(layers), config.section("model")
+    del model_options["pretrained"]
     model = LanguageModel(net, **model_options, **recipe)  # type: ignore[arg-type]
-    if saved and not source:
+    if saved and not chosen.model.pretrained:
         model.origin = saved.get("run", {}).get("identity", {}).get(ORIGIN)
 
-    own = {name: config.config[name] for name in ("ckpt_path", "save_every_steps", "save_every_minutes")}
-    own |= {"name": settings.name, "home": settings.home, "seed": config.config.seed_everything}
+    own = {name: chosen[name] for name in ("ckpt_path", "save_every_steps", "save_every_minutes")}
+    own |= {"name": settings.name, "home": settings.home, "seed": chosen.seed_everything}
     job = Job(model, data, **own, **config.section("trainer"))
-    config.config.allow_breach = list(dict.fromkeys(config.config.allow_breach))
-    _check(job, config.config.allow_breach, compared)
-    if saved:  # config.yaml goes on with this run, and names its checkpoint only for what no setting can say
-        has_more = not source and (model.origin or not isinstance(data_options["tokenizer"], str))
-        config.config.trainer.default_root_dir = str(job.run.folder)
-    config.config.ckpt_path = str(job.run.last) if saved and has_more else None
+    chosen.allow_breach = list(dict.fromkeys(chosen.allow_breach))
+    _check(job, chosen.allow_breach, compared)
+
+    chosen.ckpt_path = None
+    if saved:
+        _point_at_run(config, job)
     return job, config.dump({"net": description} | recipe, settings.plugins)
 
 
@@ -78,22 +75,47 @@ def _check(job: Job, allowed: list[str], compared: bool) -> None:
     job.run.notes += warnings
 
 
+def _point_at_run(config: Config, job: Job) -> None:
+    """config.yaml goes on with this run. It names the checkpoint only for what no setting can say."""
+    chosen = config.config
+    chosen.trainer.default_root_dir = str(job.run.folder)
+    has_weights_or_tokenizer = job.model.origin or not chosen.data.tokenizer
+    if has_weights_or_tokenizer and not chosen.model.pretrained:
+        chosen.ckpt_path = str(job.run.last)
+
+
 def stored_settings(saved: checkpoint.Checkpoint | None, source: str) -> list[Setting]:
     """The settings of a checkpoint's run. None of them can name code to import."""
-    recipe: dict[str, Any] = saved.get("run", {}).get("config", {}) if saved else {}
-    stored = [Setting("seed_everything", recipe["seed_everything"], source)] if recipe else []
-    if saved and (breaches := saved.get("run", {}).get("breaches")):
-        stored.append(Setting("allow_breach", breaches, source))
-    for section in ("model", "data", "trainer"):
-        for name, value in recipe.get(section, {}).items():
-            is_inside = name == "pretrained" or (
-                name == "tokenizer" and value not in ("bytes", "bpe")
-            )  # the file has it
-            if (name, value) == ("field", "text") and saved and saved["zoo_format"] == 1:  # which spelt out the default
-                continue
-            if name in TRAINER_KEYS or not (section == "trainer" or is_inside):
-                stored.append(Setting(f"{section}.{name}", value, source))
-    return stored
+    config: dict[str, Any] = saved.get("run", {}).get("config", {}) if saved else {}
+    if not saved or not config:
+        return []
+    values = {"seed_everything": config["seed_everything"], "allow_breach": saved["run"].get("breaches", [])}
+    for section in ("model", "data"):
+        values |= {f"{section}.{name}": value for name, value in config.get(section, {}).items()}
+    values |= {f"trainer.{name}": value for name, value in config.get("trainer", {}).items() if name in TRAINER_KEYS}
+
+    values.pop("model.pretrained", None)  # the checkpoint holds the weights, and any tokenizer from elsewhere
+    if values.get("data.tokenizer") not in ("bytes", "bpe"):
+        values.pop("data.tokenizer", None)
+    if saved["zoo_format"] == 1 and values.get("data.field") == "text":  # it spelt out the default
+        del values["data.field"]
+    return [Setting(key, value, source) for key, value in values.items()]
+
+
+def _from_scratch(config: Config, settings: list[Setting], saved: checkpoint.Checkpoint | None) -> _Start:
+    description, options = describe_net(settings), config.section("data")
+    if not options["tokenizer"]:
+        options["tokenizer"] = rebuild(saved["tokenizer"]) if saved else "bytes"
+    data = TextData(**options)
+    return build(with_vocabulary(description, data.tokenizer.vocab_size)), data, description
+
+
+def _from_pretrained(config: Config, settings: list[Setting]) -> _Start:
+    net, tokenizer, description = _pretrained(config.config.model.pretrained, settings)
+    options = config.section("data")
+    if options["tokenizer"] is not None:
+        raise ZooError("A pretrained model brings its own tokenizer. Leave data.tokenizer out.")
+    return net, TextData(**options | {"tokenizer": tokenizer}), description
 
 
 def _pretrained(source: str, settings: list[Setting]) -> tuple[Decoder, Tokenizer, Description]:

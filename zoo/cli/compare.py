@@ -4,14 +4,10 @@ import itertools
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-
-import yaml
 
 from zoo.cli.arguments import Parser
 from zoo.cli.assemble import assemble
-from zoo.cli.settings import Settings
-from zoo.cli.yaml_files import parse_yaml
+from zoo.cli.settings import Settings, split_values
 from zoo.errors import Interrupted, ZooError, require_positive
 from zoo.lab.comparison import Variant, train_all
 from zoo.lab.report import write_report
@@ -63,13 +59,11 @@ def _choices(configs: list[str], varied: list[str]) -> Iterator[tuple[str, str, 
 
 
 def _values(varied: str) -> list[tuple[str, str]]:
-    """`key=a,{b: 1, c: 2}` as (key, text) pairs. The values are a YAML list without its brackets."""
+    """`key=a,{b: 1, c: 2}` as (key, text) pairs."""
     key, _, listed = varied.lstrip("-").partition("=")
-    text = f"[{listed}]"
-    if not parse_yaml(text, "--vary"):
+    if not (values := split_values(listed)):
         raise ZooError(f"--vary {varied} names no values. Write it as --vary model.lr=0.001,0.003.")
-    items: Any = yaml.compose(text)
-    return [(key, text[item.start_mark.index : item.end_mark.index]) for item in items.value]
+    return [(key, value) for value in values]
 
 
 def _prepare(name: str, argv: list[str], out: Path, number: int, n_seeds: int) -> Variant:

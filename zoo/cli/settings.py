@@ -1,20 +1,68 @@
 """A command line with its config files, as one ordered list of settings."""
 
+import inspect
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from zoo.cli.yaml_files import find_config, number, parse_yaml, read_config
+from zoo.cli.yaml_files import find_config, parse_yaml, read_config
 from zoo.errors import ZooError
 from zoo.plugins import load_plugins
+from zoo.values import Mismatch, Text, convert, is_container, members
 
 _SECTIONS = ("model", "data", "trainer")
 
 
 class Setting(NamedTuple):
     key: str  # dotted, as on the command line
-    value: Any  # None also for a flag that was given without one
+    value: Any  # as it was typed; None for `null`, and for a flag that takes no value
     source: str = ""  # the config file, if any
+
+    def is_under(self, key: str) -> bool:
+        return self.key == key or self.key.startswith(f"{key}.")
+
+    def error(self, message: object) -> ZooError:
+        return ZooError(f"{self.source}: {message}" if self.source else message)
+
+
+def typed(value: Any, kind: Any, key: str) -> Any:
+    """A setting's value as its annotation wants it. This is the one place where what was typed gets a meaning."""
+    kinds = members(kind)
+    takes_structure = any(member is Any or is_container(member) for member in kinds)
+    if takes_structure and isinstance(value, str):
+        if value.startswith(("[", "{")) and not {str, Any} & set(kinds):
+            value = parse_yaml(value, key)
+        elif isinstance(value, Text):
+            with suppress(Mismatch):
+                return convert(structure(value), kind)
+    try:
+        return convert(value, kind)
+    except Mismatch:
+        wanted = "a finite number" if set(kinds) <= {float, type(None)} else inspect.formatannotation(kind)
+        line = f" (line {value.line})" if isinstance(value, Text) and value.line else ""
+        raise ZooError(f"{key} must be {wanted:.250}, not {value!r:.200}{line}.") from None
+
+
+def structure(text: str) -> Any:
+    """The list or mapping that a flag's value spells in YAML, or else the same text."""
+    with suppress(ZooError):
+        if isinstance(parsed := parse_yaml(text, ""), list | dict):
+            return parsed
+    return text
+
+
+def split_values(listed: str) -> list[str]:
+    """`a,{b: 1, c: 2},'d,e'` as the values of three flags. Quotes serve only to protect commas."""
+    values, start, depth = [], 0, 0
+    for token in re.finditer(r"""(?<![^\s,\[{:])('[^']*'|"[^"]*")|[\[\]{},]""", listed):
+        depth += (token[0] in "[{") - (token[0] in "]}")
+        if token[0] == "," and depth <= 0:
+            values.append(listed[start : token.start()].strip())
+            start = token.end()
+    values.append(listed[start:].strip())
+    return [value[1:-1] if re.fullmatch(r"""'[^']*'|"[^"]*\"""", value) else value for value in values if value]
 
 
 class Settings(list[Setting]):
@@ -26,16 +74,14 @@ class Settings(list[Setting]):
         self.home: str | None = None  # the run folder whose config.yaml is among the configs
         for flag, value in _flags(argv):
             if flag in ("config", "c") and value:
-                self.name = Path(value).stem
-                self.add(read_config(value), value)
-                if Path(value).name == "config.yaml" and any(map(Path.exists, _marks_of_a_run(Path(value).parent))):
-                    self._move_to(Path(value).parent, value)
+                self._add_file(value)
             elif flag in _SECTIONS and value:
-                self.add({flag: parse_yaml(value, f"--{flag}") if "{" in value else read_config(value)}, f"--{flag}")
+                is_inline = "{" in value and not value.endswith((".yaml", ".yml"))
+                self.add({flag: parse_yaml(value, f"--{flag}") if is_inline else read_config(value)}, f"--{flag}")
             elif flag == "plugin" and value:
                 self.plugins.append(value)
             elif value or flag in ("h", "help", "print_config") or flag.endswith(".help"):
-                self.append(Setting(flag, value and number(value)))
+                self.append(Setting(flag, None if value in (None, "null") else Text(value)))
             else:
                 raise ZooError(f"--{flag} is blank. Give it a value.")
         load_plugins(self.plugins)
@@ -50,18 +96,13 @@ class Settings(list[Setting]):
             else:
                 self.append(Setting(str(key), value, source))
 
-    def _move_to(self, folder: Path, source: str) -> None:
-        """A run's own config means the folder that it lies in now, wherever the run was made."""
-        self.home = str(folder)
-        is_version_1 = not any(setting[::2] == ("model.schedule", source) for setting in self)
-        here = {"trainer.default_root_dir": str(folder), "ckpt_path": str(folder / "checkpoints" / "last.ckpt")}
-        for index, (key, value, origin) in enumerate(self):
-            if origin == source and key in here and value is not None:
-                self[index] = Setting(key, here[key], source)
-            elif (
-                origin == source and (key, value) == ("data.field", "text") and is_version_1
-            ):  # it spelt out the default
-                self[index] = Setting(key, None, source)
+    def _add_file(self, name: str) -> None:
+        path, start = Path(name), len(self)
+        self.name = path.stem
+        self.add(read_config(name), name)
+        if path.name == "config.yaml" and any(map(Path.exists, _marks_of_a_run(path.parent))):
+            self.home = str(path.parent)
+            self[start:] = _moved(self[start:], path.parent)
 
     def last(self, key: str) -> Any:
         return next((setting.value for setting in reversed(self) if setting.key == key), None)
@@ -77,9 +118,21 @@ def _flags(argv: list[str]) -> Iterator[tuple[str, str | None]]:
         if not word.startswith("-"):
             raise ZooError(f"{word} follows no option. A config goes after --config; a glob needs quotes.")
         flag, equals, value = word.lstrip("-").partition("=")
-        if not equals and words and not words[0].startswith(("--", "-h", "-c")):
+        if not equals and words and not re.match(r"--|-h$|-c$|-c=", words[0]):
             equals, value = "=", words.pop(0)
         yield flag, value if equals else None
+
+
+def _moved(settings: list[Setting], folder: Path) -> Iterator[Setting]:
+    """A run's own config means the folder that it lies in now, wherever the run was made."""
+    here = {"trainer.default_root_dir": str(folder), "ckpt_path": str(folder / "checkpoints" / "last.ckpt")}
+    is_version_1 = all(setting.key != "model.schedule" for setting in settings)
+    for key, value, source in settings:
+        if key in here and value is not None:
+            value = here[key]
+        elif is_version_1 and (key, value) == ("data.field", "text"):  # it spelt out the default
+            value = None
+        yield Setting(key, value, source)
 
 
 def _marks_of_a_run(folder: Path) -> list[Path]:

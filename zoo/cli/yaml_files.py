@@ -1,20 +1,18 @@
-"""Reading a config file as people type it, and refusing what YAML would silently get wrong."""
+"""Reading and writing config files. A value without quotes stays `Text` until its setting gives it a type."""
 
-import math
-import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from zoo.errors import ZooError, suggest
+from zoo.values import Text, literal
 
 MAX_BYTES = 2**20
 MAX_VALUES = 100_000  # with aliases written out
 
 _PACKAGE = Path(__file__).parents[1]
 PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # wheel or checkout
-_EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$")
 
 
 def presets() -> dict[str, Path]:
@@ -31,12 +29,16 @@ def find_config(name: str) -> Path:
     raise ZooError(f"The config {name} is neither a file nor a preset. {suggest(name, choices)}")
 
 
-def read_config(name: str) -> dict[str, Any]:
-    with find_config(name).open("rb") as file:
+def read_yaml(path: Path, name: str) -> Any:
+    with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise ZooError(f"{name} is larger than the limit of {MAX_BYTES:,} bytes for a config.")
-    config = parse_yaml(data, name)
+    return parse_yaml(data, name)
+
+
+def read_config(name: str) -> dict[str, Any]:
+    config = read_yaml(find_config(name), name)
     if not config:
         raise ZooError(f"The config {name} is empty. `zoo fit --config tiny_gpt.yaml --print_config` gives a start.")
     if not isinstance(config, dict):
@@ -44,20 +46,30 @@ def read_config(name: str) -> dict[str, Any]:
     return config
 
 
-def number(text: str) -> Any:
-    """`1e4` as an integer and `3e-4` as a float, where YAML sees text. Any other text stays as it is."""
-    if not _EXPONENT.match(text):
-        return text
-    return int(value) if (value := float(text)).is_integer() and abs(value) < 2**63 else value
-
-
 class _Loader(yaml.SafeLoader):
-    def construct_number(self, node: Any) -> float:
-        return number(node.value) if _EXPONENT.match(node.value) else self.construct_yaml_float(node)
+    def resolve(self, kind: type, value: Any, implicit: Any) -> str:
+        tag = super().resolve(kind, value, implicit)
+        is_unquoted = kind is yaml.ScalarNode and implicit[0]
+        return "!text" if is_unquoted and not tag.endswith((":null", ":merge")) else tag
+
+    def construct_text(self, node: Any) -> Text:
+        text = Text(node.value)
+        text.line = node.start_mark.line + 1
+        return text
 
 
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+0123456789"))
-_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.Node:
+        """Text that looks like a number gets quotes, also where YAML itself would see no number, as in `3e-4`."""
+        return self.represent_scalar("tag:yaml.org,2002:str", text, None if isinstance(literal(text), str) else "'")
+
+
+_Loader.add_constructor("!text", _Loader.construct_text)
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def dump_yaml(config: dict[str, Any]) -> str:
+    return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def parse_yaml(data: bytes | str, name: str) -> Any:
@@ -66,11 +78,13 @@ def parse_yaml(data: bytes | str, name: str) -> Any:
         root = loader.get_single_node()
         if root is None:
             return None
-        _inspect(root, loader, name)
+        _inspect(root, name)
         return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = "YAML allows no tab here. Use spaces" if "'\\t'" in str(error.problem) else error.problem
+        if "alias" in f"{error.context} {error.problem}":
+            problem = f"{problem}. Text that starts with * needs quotes"
         raise ZooError(f"{name}, line {line}: {problem}.") from None
     except yaml.YAMLError:
         raise ZooError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
@@ -78,8 +92,8 @@ def parse_yaml(data: bytes | str, name: str) -> Any:
         raise ZooError(f"{name} nests too deeply. Keep a config under 100 levels.") from None
 
 
-def _inspect(root: yaml.Node, loader: _Loader, name: str) -> None:
-    """Refuse repeated keys, blank values and non-finite numbers."""
+def _inspect(root: yaml.Node, name: str) -> None:
+    """Refuse repeated keys and blank values."""
     queue, lines = [("", root)], dict[str, int]()
     for key, node in queue:
         place = f"{name}, line {node.start_mark.line + 1}: {key}"
@@ -96,5 +110,3 @@ def _inspect(root: yaml.Node, loader: _Loader, name: str) -> None:
                 queue.append((inner, value))
         elif key and node.tag.endswith(":null") and not node.value:
             raise ZooError(f"{place} is blank. Give it a value, or remove the line.")
-        elif node.tag.endswith(":float") and not math.isfinite(loader.construct_object(node)):
-            raise ZooError(f"{place} is {node.value}. Give a finite number.")

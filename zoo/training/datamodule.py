@@ -12,8 +12,8 @@ from zoo.data.sampler import Batch, count_windows, gather, training_starts
 from zoo.data.store import TokenStore, fingerprint, open_store
 from zoo.data.tokenizers import ByteTokenizer, LibraryTokenizer, Tokenizer
 from zoo.errors import ZooError, require_share, require_within
-from zoo.registry import plain
 from zoo.training.source import BatchSource
+from zoo.values import coerced
 
 # These arguments count towards a run's identity only through the text and the tokenizer that they give.
 _SEEN_IN_THE_TOKENS = ("path", "val_path", "val_share", "field", "encoding", "tokenizer", "vocab_size")
@@ -36,6 +36,7 @@ class TextData(BatchSource):
         mask_documents: Whether attention stays within each document.
     """
 
+    @coerced
     def __init__(
         self,
         path: str | Path | None = None,
@@ -52,7 +53,6 @@ class TextData(BatchSource):
         mask_documents: bool = False,
     ) -> None:
         super().__init__(seq_len, global_batch_size, micro_batch_size)
-        val_share, tokenizer, vocab_size = plain((val_share, tokenizer, vocab_size))
         require_share(val_share=val_share)
         if val_path is not None and val_share != Corpus.val_share:
             raise ZooError("data.val_path takes the place of data.val_share, so set only one of the two.")

@@ -11,7 +11,6 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 from zoo.errors import ZooError, require_positive
 from zoo.files import write_text
-from zoo.registry import plain
 from zoo.training import internals
 from zoo.training.callbacks.between_steps import StopBetweenSteps
 from zoo.training.callbacks.checkpointer import Checkpointer
@@ -30,6 +29,7 @@ from zoo.training.source import BatchSource
 from zoo.training.storable import require_decoder, require_rebuildable
 from zoo.training.strategies import OrderedReduction
 from zoo.training.trainer import as_list, in_steps, make_trainer
+from zoo.values import coerce_arguments
 
 
 def fit(model: LanguageModel, data: BatchSource, **options: Any) -> Path:
@@ -45,7 +45,8 @@ def fit(model: LanguageModel, data: BatchSource, **options: Any) -> Path:
         options: `seed` (of batches and dropout), `ckpt_path`, `save_every_steps`, `save_every_minutes`, and any
             option of `lightning.Trainer`.
     """
-    job = Job(model, data, **{name: plain(value) for name, value in options.items()})
+    options = coerce_arguments(Trainer.__init__, options)
+    job = Job(model, data, **coerce_arguments(Job.__init__, options))
     job.train()
     return job.run.folder
 

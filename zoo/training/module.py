@@ -27,6 +27,7 @@ from zoo.training.connect import connect
 from zoo.training.score import Score
 from zoo.training.source import BatchSource
 from zoo.training.step import Step, as_batch
+from zoo.values import coerce_arguments
 
 
 class LanguageModel(internals.QuickModule):
@@ -79,6 +80,7 @@ class LanguageModel(internals.QuickModule):
         require_within(0, 1, momentum=momentum, **{f"betas[{i}]": beta for i, beta in enumerate(betas)})
         require_share(decay_share=decay_share, final_lr_share=final_lr_share)
         self.save_hyperparameters(ignore="net")
+        self.hparams.update(coerce_arguments(LanguageModel.__init__, self.hparams))
         recipe.make_plain(self.hparams, optimizer=optimizer, schedule=schedule, objective=objective)
         self._hparams_initial = copy.deepcopy(self.hparams)  # what the loggers get
 

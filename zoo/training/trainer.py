@@ -54,6 +54,7 @@ def in_steps(given: dict[str, Any], data: BatchSource) -> dict[str, Any]:
     require_within(0, math.inf, gradient_clip_val=options.get("gradient_clip_val", 0))
 
     data.max_windows = None
+    share = round(share) if share > 1 else share  # a count, also where it is written as 8.0
     if isinstance(share, int) or share < 1:
         data.max_windows = math.ceil(share * (data.global_batch_size if isinstance(share, int) else data.n_windows))
     epoch = data.n_windows / data.global_batch_size
