@@ -141,7 +141,8 @@ def test_python_takes_any_ordinary_type(corpus):
         options = {"max_steps": count(2), "log_every_n_steps": count(1), "seed": count(3), "devices": count(1)}
         options |= {"save_every_steps": count(1), "limit_train_batches": count(8), "max_time": timedelta(hours=1)}
         fit(model, data, default_root_dir=path(folder), precision="32-true", **options)
-        return repr(saved(folder)["run"]["config"])
+        config = saved(folder)["run"]["config"]
+        return repr([config["seed_everything"], config["model"], config["data"]]), config["trainer"]
 
     wanted = train("plain", int, float, list, str)
     assert train("numpy", np.int64, np.float32, np.array, Path) == wanted

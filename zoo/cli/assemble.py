@@ -115,7 +115,8 @@ def _from_pretrained(config: Config, settings: list[Setting]) -> _Start:
     options = config.section("data")
     if options["tokenizer"] is not None:
         raise ZooError("A pretrained model brings its own tokenizer. Leave data.tokenizer out.")
-    return net, TextData(**options | {"tokenizer": tokenizer}), description
+    options["tokenizer"] = tokenizer
+    return net, TextData(**options), description
 
 
 def _pretrained(source: str, settings: list[Setting]) -> tuple[Decoder, Tokenizer, Description]:
