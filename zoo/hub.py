@@ -1,5 +1,6 @@
 """Files of a Hugging Face model, from a local folder or from the hub."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from zoo.errors import ZooError
@@ -34,6 +35,18 @@ def fetch(source: str, name: str) -> Path | None:
         raise ZooError(f"The hub refused {source} with status {error.response.status_code}.") from None
     except Exception as error:  # the hub's versions use different HTTP libraries, each with errors of its own
         raise ZooError(f"Could not download {name} of {source}: {error}") from None
+
+
+def names_in(source: str, subfolder: str) -> list[str]:
+    """The files in a model's subfolder, by the names that `fetch` takes. Without the hub, those that are cached."""
+    folder = Path(source)
+    if not folder.is_dir():
+        from huggingface_hub import list_repo_files
+
+        with suppress(Exception):  # as above
+            return [name for name in list_repo_files(source) if name.startswith(f"{subfolder}/")]
+        folder = (fetch(source, "tokenizer.json") or folder).parent
+    return [f"{subfolder}/{file.name}" for file in sorted(folder.glob(f"{subfolder}/*"))]
 
 
 def _is_known_absent(source: str, name: str) -> bool:

@@ -54,6 +54,6 @@ def test_invalid_bytes_are_decoded_a_few_at_a_time(make, monkeypatch):
 )
 def test_only_a_pipe_gets_escape_codes(terminal, wanted, zoo_command, monkeypatch):
     net = Reciter([*"a\x1b[2J\x9b\r\té\n".encode(), 256])
-    monkeypatch.setattr("zoo.cli.generate.load", lambda _: (net, ByteTokenizer()))
+    monkeypatch.setattr("zoo.cli.generation_flags.load", lambda _, dtype: (net, ByteTokenizer()))
     monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
     assert zoo_command("generate", "model", "--prompt=\a") == wanted

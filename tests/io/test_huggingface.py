@@ -165,7 +165,8 @@ def test_hub_models_match_transformers(name):
     assert_same_model(net, transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), ids, 24)
 
     export(net, tokenizer, "out")
-    assert transformers.AutoTokenizer.from_pretrained("out")(TEXT).input_ids == tokenizer.encode(TEXT)
+    before, after = (transformers.AutoTokenizer.from_pretrained(each)(TEXT).input_ids for each in (name, "out"))
+    assert before == after == tokenizer.encode(TEXT, special_tokens=True)
     torch.testing.assert_close(zoo.load("out")[0].state_dict(), net.state_dict(), rtol=0, atol=0)
 
 

@@ -51,6 +51,13 @@ class KVCache:
         self._calls = self._state_calls = 0
         return start, self._real
 
+    def rewind(self, length: int) -> bool:
+        """Forget all but the first `length` tokens, and say if that worked. A recurrent state cannot go back."""
+        if length < self.length and (self._states or self._real is not None):
+            return False
+        self.length = min(length, self.length)
+        return True
+
     def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Store this call's keys and values, (B, heads, T, head_dim), and return those of all tokens so far."""
         if self._calls == len(self._buffers):

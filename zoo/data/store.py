@@ -24,7 +24,7 @@ _NO_STORE = (ZooError, FileNotFoundError, NotADirectoryError)  # it is damaged, 
 
 def open_store(corpus: Corpus, tokenizer: Tokenizer | int) -> TokenStore:
     """The corpus's tokens, built unless they are there. An integer stands for a BPE of that size, trained here."""
-    wanted = tokenizer if isinstance(tokenizer, int) else tokenizer.describe()
+    wanted = tokenizer if isinstance(tokenizer, int) else tokenizer.identity()
     home = cache_folder() / fingerprint([FORMAT, asdict(corpus.absolute()) | {"field": corpus.column}, wanted])
     times = _times(corpus)
     stamp = fingerprint([times, _layout(corpus)])
@@ -112,7 +112,7 @@ def _clear(home: Path, identity: dict[str, str], outdated: str | None) -> None:
 def _build(folder: Path, identity: dict[str, str], corpus: Corpus, wanted: Tokenizer | int) -> Index:
     tokenizer = train_bpe(corpus, wanted) if isinstance(wanted, int) else wanted
     dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
-    index = {"format": FORMAT, **identity, "dtype": dtype, "tokenizer": tokenizer.describe()}
+    index = {"format": FORMAT, **identity, "dtype": dtype, "tokenizer": tokenizer.identity()}
     with atomic(folder) as partial:
         partial.mkdir()
         for split, facts in write_tokens(partial, corpus, tokenizer, dtype, _suspect(wanted)).items():
@@ -132,7 +132,7 @@ def _adopt(folder: Path, identity: dict[str, str], corpus: Corpus, wanted: Token
         index = read_index(folder)
         if "contents" in index or index.get("files") != identity["files"] or getattr(wanted, "had_dropout", False):
             return None
-        if not isinstance(wanted, int) and index.get("tokenizer") != wanted.describe():
+        if not isinstance(wanted, int) and index.get("tokenizer") != wanted.identity():
             return None
         vocab_size = read_store(folder, index).tokenizer.vocab_size
         checksums = {split: check_ids(folder / f"{split}.bin", index["dtype"], vocab_size) for split in SPLITS}

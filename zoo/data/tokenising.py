@@ -57,7 +57,9 @@ def write_tokens(
 ) -> dict[str, dict[str, Any]]:
     """Write each split's ids, and return its facts."""
     surveys = {split: Survey(corpus.sizes[split], suspect) for split in SPLITS}
-    between = np.array([tokenizer.end_of_text], dtype).tobytes()
+    start = tokenizer.document_start
+    end = () if start[:1] == (tokenizer.end_of_text,) else (tokenizer.end_of_text,)  # one token may do for both
+    first, between = np.array(start, dtype).tobytes(), np.array(end + start, dtype).tobytes()
     for split in SPLITS:  # a split may have no text
         (folder / f"{split}.bin").touch()
     with _progress("tokenising", sum(corpus.sizes.values())) as bar:
@@ -65,8 +67,8 @@ def write_tokens(
             with (folder / f"{split}.bin").open("wb") as out:
                 has_text = False
                 for piece, ids in _encode((piece for _, piece in pairs), tokenizer):
-                    if has_text and not piece.before:
-                        out.write(between)
+                    if not piece.before and (has_text or piece.text):
+                        out.write(between if has_text else first)
                     out.write(ids.astype(dtype).tobytes())
                     has_text = has_text or bool(piece.text)
                     surveys[split].add(piece)

@@ -2,33 +2,81 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from copy import copy
+from dataclasses import asdict, replace
+from functools import cached_property, partial
 from itertools import chain, takewhile
+from os.path import expanduser
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import tokenizers as library
 
+from zoo.data.markers import ALIAS, Markers, with_aliases
+from zoo.data.settings import TokenizerSettings
+from zoo.data.tokenizer_files import END_OF_TEXT, complete, name_the_end, parse, pipeline_of, usual_ends
 from zoo.errors import ZooError
-from zoo.files import read_json
 from zoo.hub import fetch
 
-END_OF_TEXT = "<|endoftext|>"
-_END_NAMES = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
+
+class _Tokenizer:
+    """What both kinds of tokenizer know beyond their ids."""
+
+    vocab_size: int
+    end_of_text: int
+    start: tuple[int, ...] = ()  # what a pretrained model expects ahead of a text, such as Llama's BOS
+    settings = TokenizerSettings()
+    is_released = False  # whether it serves a run of zoo 0.1
+
+    @property
+    def end_tokens(self) -> tuple[int, ...]:
+        """Every token at which the model's generation stops."""
+        ends = [self.end_of_text, *self.settings.end_ids]
+        return tuple(dict.fromkeys(token for token in ends if 0 <= token < self.vocab_size))
+
+    @property
+    def document_start(self) -> tuple[int, ...]:
+        """What stands ahead of each document of a corpus."""
+        return () if self.is_released else self.start
+
+    def with_settings(self, settings: TokenizerSettings) -> Self:
+        other = copy(self)
+        other.settings = settings
+        return other
+
+    def as_released(self) -> Self:
+        """As zoo 0.1 had it, for the runs that it began."""
+        return self
+
+    def identity(self) -> dict[str, Any]:
+        """What decides a corpus's ids. Token stores and runs are known by it."""
+        raise NotImplementedError
+
+    def describe(self) -> dict[str, Any]:
+        """All of it, in plain values."""
+        return self.identity() | ({} if self.settings == TokenizerSettings() else {"settings": asdict(self.settings)})
 
 
-class ByteTokenizer:
+class ByteTokenizer(_Tokenizer):
     """A token is a byte of UTF-8, and 256 is end-of-text."""
 
     vocab_size = 257
     end_of_text = 256
-    start: tuple[int, ...] = ()
+    markers = Markers({END_OF_TEXT: end_of_text})
 
-    def encode(self, text: str) -> list[int]:
-        return list(text.encode())
+    def encode(self, text: str, special_tokens: bool = False) -> list[int]:
+        return self.encode_aliased(self.markers.as_tokens(text))[0] if special_tokens else list(text.encode())
+
+    def encode_aliased(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        ids, offsets = [], []
+        for match in re.finditer(f"{ALIAS.pattern}|.", text, re.DOTALL):
+            tokens = [self.end_of_text] if match[1] else list(match[0].encode())
+            ids += tokens
+            offsets += [match.span()] * len(tokens)
+        return ids, offsets
 
     def encode_many(self, texts: list[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
@@ -36,7 +84,7 @@ class ByteTokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return b"".join(bytes([i]) if i < 256 else END_OF_TEXT.encode() for i in ids).decode(errors="replace")
 
-    def describe(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, Any]:
         return {"kind": "bytes"}
 
     def as_library(self) -> library.Tokenizer:
@@ -50,8 +98,10 @@ class ByteTokenizer:
         return tokenizer
 
 
-class LibraryTokenizer:
+class LibraryTokenizer(_Tokenizer):
     """A tokenizer of the `tokenizers` library, with one of its tokens named as end-of-text."""
+
+    _open_as_released: Callable[[], Any] | None = None  # zoo 0.1 read fewer of a model's files
 
     def __init__(self, tokenizer: library.Tokenizer, end_of_text: int) -> None:
         tokenizer.no_padding()
@@ -68,7 +118,6 @@ class LibraryTokenizer:
         if type(end_of_text) is not int or not 0 <= end_of_text < self.vocab_size:
             raise ZooError(f"end_of_text is {end_of_text!r:.40}, which is none of the {self.vocab_size} ids.")
         probe = self._encode_a_word()
-        # What a pretrained model expects ahead of a text, such as Llama's BOS. `encode` never adds it.
         self.start = tuple(probe.ids[: sum(takewhile(bool, probe.special_tokens_mask))])
 
     @classmethod
@@ -86,35 +135,47 @@ class LibraryTokenizer:
 
     @classmethod
     def open(cls, source: str, keep_start: bool = False) -> Self:
-        """From a `tokenizer.json`, a model folder or a hub name. End-of-text is added if there is none."""
+        """From a `tokenizer.json`, a model folder or a hub name. End-of-text is added if there is none.
+
+        `keep_start` says that the model comes along. One that is trained here never sees a start token.
+        """
+        source = expanduser(source)  # noqa: PTH111 (a hub name is no path)
         is_file = Path(source).is_file()
         file = Path(source) if is_file else fetch(source, "tokenizer.json")
         if file is None:
             raise ZooError(f"{source} has no tokenizer.json.")
-        try:
-            tokenizer = library.Tokenizer.from_str(file.read_text("utf-8-sig"))
-        except Exception as error:  # the library raises nothing narrower
-            raise ZooError(f"{file} is not a tokenizer.json: {error}") from None
+        settings = TokenizerSettings.read(str(file.parent) if is_file else source, keep_start)
+        plain = partial(cls._open_plainly, file, usual_ends(settings, source), keep_start)
+        if not keep_start:
+            return plain().with_settings(settings.for_a_new_model())
+        tokenizer = parse(file)
+        opened = cls(tokenizer, complete(tokenizer, settings, source))
+        opened._open_as_released = plain
+        return opened.with_settings(replace(settings, pipeline=pipeline_of(file)))
 
-        if not keep_start:  # a model that is trained here never sees one
+    @classmethod
+    def _open_plainly(cls, file: Path, ends: list[str | None], keep_start: bool) -> Self:
+        tokenizer = parse(file)
+        if not keep_start:
             tokenizer.post_processor = None
-        settings = fetch(str(file.parent) if is_file else source, "tokenizer_config.json")
-        named = read_json(settings).get("eos_token") if settings else None
-        named = named.get("content", named) if isinstance(named, dict) else named
-        if not isinstance(named, str | None):
-            raise ZooError(f"{settings}: eos_token must be a token's text, but is {named!r:.40}.")
-        candidates = [named or END_OF_TEXT, *_END_NAMES]
-        name = next((name for name in candidates if tokenizer.token_to_id(name) is not None), END_OF_TEXT)
-        tokenizer.add_special_tokens([name])
-        return cls(tokenizer, tokenizer.get_vocab()[name])
+        return cls(tokenizer, name_the_end(tokenizer, ends))
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, special_tokens: bool = False) -> list[int]:
+        """With `special_tokens`, a marker in the text is read as its token."""
+        if special_tokens:
+            return self.encode_aliased(self.markers.as_tokens(text))[0]
         with _encoding():
-            return self._tokenizer.encode(text, add_special_tokens=False).ids
+            return self._for_text.encode(text, add_special_tokens=False).ids
 
     def encode_many(self, texts: list[str]) -> list[np.ndarray]:
         with _encoding():
-            return [np.array(one.ids, np.uint32) for one in self._tokenizer.encode_batch_fast(texts, False, False)]
+            return [np.array(one.ids, np.uint32) for one in self._for_text.encode_batch_fast(texts, False, False)]
+
+    def encode_aliased(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids of what `markers.as_tokens` gave, and the characters that each of them covers."""
+        with _encoding():
+            encoding = self._with_aliases.encode(text, add_special_tokens=False)
+        return encoding.ids, encoding.offsets
 
     def lost_bytes(self, text: str) -> int:
         """How many of a text's bytes are dropped, or become the unknown token."""
@@ -132,9 +193,42 @@ class LibraryTokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=False)
 
-    def describe(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, Any]:
         saved = self._as_given or self._tokenizer.to_str()
-        return {"kind": "tokenizers", "json": saved, "end_of_text": self.end_of_text}
+        differs_from_released = self.document_start or self._for_text is not self._tokenizer
+        rules = {"rules": 2} if differs_from_released else {}
+        return {"kind": "tokenizers", "json": saved, "end_of_text": self.end_of_text} | rules
+
+    def as_released(self) -> Self:
+        other = (self._open_as_released() if self._open_as_released else self).with_settings(self.settings)
+        other.is_released = True
+        return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Aliases differ from one process to the next, so the copy that knows them is made again."""
+        return {key: value for key, value in vars(self).items() if key != "_with_aliases"}
+
+    @cached_property
+    def markers(self) -> Markers:
+        added = self._tokenizer.get_added_tokens_decoder()
+        return Markers({token.content: number for number, token in added.items() if token.special})
+
+    @property
+    def _for_text(self) -> library.Tokenizer:
+        return self._with_aliases if self._spells_markers and not self.is_released else self._tokenizer
+
+    @cached_property
+    def _with_aliases(self) -> library.Tokenizer:
+        return with_aliases(self._tokenizer, self.markers)
+
+    @cached_property
+    def _spells_markers(self) -> bool:
+        """Whether plain text can reach a special token through the vocabulary itself, as in Unigram."""
+        for text, token in self.markers.ids.items():
+            with suppress(ZooError), _encoding():
+                if token in self._tokenizer.encode(f"{text} {text}{text}", add_special_tokens=False).ids:
+                    return True
+        return False
 
     def as_library(self) -> library.Tokenizer:
         return self._tokenizer
@@ -149,11 +243,11 @@ class LibraryTokenizer:
     @cached_property
     def _with_exact_offsets(self) -> tuple[library.Tokenizer, int | None]:
         """A copy with no post-processor, which may trim spaces off offsets; and the id of the unknown token."""
-        saved = json.loads(self._tokenizer.to_str())
-        copy = library.Tokenizer.from_str(json.dumps(saved | {"post_processor": None}))
-        copy.encode_special_tokens = True
+        saved = json.loads(self._for_text.to_str())
+        exact = library.Tokenizer.from_str(json.dumps(saved | {"post_processor": None}))
+        exact.encode_special_tokens = True
         name = saved["model"].get("unk_token")
-        return copy, copy.token_to_id(name) if name else saved["model"].get("unk_id")
+        return exact, exact.token_to_id(name) if name else saved["model"].get("unk_id")
 
 
 Tokenizer = ByteTokenizer | LibraryTokenizer
@@ -167,12 +261,14 @@ def first_token(tokenizer: Tokenizer) -> int:
 def rebuild(description: Any) -> Tokenizer:
     """The reverse of a tokenizer's `describe`."""
     kind = description.get("kind") if isinstance(description, dict) else None
-    if kind == "bytes":
-        return ByteTokenizer()
-    if kind != "tokenizers":
+    if kind not in ("bytes", "tokenizers"):
         raise ZooError(f"The stored tokenizer's kind is {kind!r:.40}, not bytes or tokenizers.")
     try:
-        return LibraryTokenizer(library.Tokenizer.from_str(description.get("json")), description.get("end_of_text"))
+        settings = TokenizerSettings(**description.get("settings", {}))
+        if kind == "bytes":
+            return ByteTokenizer().with_settings(settings)
+        tokenizer = library.Tokenizer.from_str(description.get("json"))
+        return LibraryTokenizer(tokenizer, description.get("end_of_text")).with_settings(settings)
     except Exception as error:  # the library raises nothing narrower
         raise ZooError(f"The stored tokenizer cannot be read: {error}") from None
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from zoo.components.cache import KVCache
 from zoo.components.roles import Decoder, accepts
 from zoo.errors import ZooError, require_within
+from zoo.inference.prompt_cache import PromptCache
 from zoo.inference.sampling import Sampler
 
 
@@ -21,7 +22,7 @@ def generate(
     top_k: int | None = None,
     top_p: float = 1.0,
     seed: int | None = None,
-    end_of_text: int | None = None,
+    end_of_text: int | Sequence[int] | None = None,
 ) -> list[list[int]]:
     """The new token ids for each prompt. Each gets the tokens that it would get alone.
 
@@ -36,23 +37,29 @@ def generate(
         top_k: Sample among this many of the likeliest tokens.
         top_p: Sample among the fewest tokens that hold this much probability.
         seed: Makes sampling repeatable. By default torch's global generator decides.
-        end_of_text: A token that ends a continuation, and is left out of it.
+        end_of_text: A token that ends a continuation and is left out of it, or several: `tokenizer.end_tokens`.
     """
     samplers = [Sampler(temperature, top_k, top_p, seed) for _ in prompts]
     results: list[list[int]] = [[] for _ in prompts]
-    for row, token in new_tokens(net, prompts, max_new_tokens, samplers, end_of_text):
+    ends = [] if end_of_text is None else torch.as_tensor(end_of_text).flatten().tolist()
+    for row, token in new_tokens(net, prompts, max_new_tokens, samplers, ends):
         results[row].append(token)
     return results
 
 
 def new_tokens(
-    net: Decoder, prompts: Sequence[Sequence[int]], limit: int, samplers: list[Sampler], end_of_text: int | None
+    net: Decoder,
+    prompts: Sequence[Sequence[int]],
+    limit: int,
+    samplers: list[Sampler],
+    ends: Sequence[int],
+    prompt_cache: PromptCache | None = None,
 ) -> Iterator[tuple[int, int]]:
-    """Yield (row, token) as each token is chosen."""
+    """Yield (row, token) as each token is chosen. A `prompt_cache` serves a single prompt."""
     require_within(0, math.inf, max_new_tokens=limit)
     rows = [_first_tokens(net, prompt) for prompt in prompts]
     unfinished = set(range(len(rows)))
-    logits, was_training = _next_logits(net, rows, limit), net.training
+    logits, was_training = _next_logits(net, rows, limit, prompt_cache), net.training
     net.eval()
     try:
         for _ in range(limit):
@@ -60,7 +67,7 @@ def new_tokens(
                 return
             for row, scores in enumerate(next(logits)[:, : net.used_vocab_size].float().cpu()):
                 rows[row].append(token := samplers[row](scores))
-                if token == end_of_text:
+                if token in ends:
                     unfinished.discard(row)
                 if row in unfinished:
                     yield row, token
@@ -81,11 +88,13 @@ def _first_tokens(net: Decoder, prompt: Sequence[int]) -> list[int]:
 
 
 @torch.inference_mode()
-def _next_logits(net: Decoder, rows: list[list[int]], limit: int) -> Iterator[Tensor]:
+def _next_logits(net: Decoder, rows: list[list[int]], limit: int, prompt_cache: PromptCache | None) -> Iterator[Tensor]:
     """Yield (B, vocab_size) logits for what follows `rows`. The caller adds one token to each row in between."""
     device = next(net.parameters()).device
     while not accepts(net, "cache", "attention_mask", "last_only"):
         yield torch.cat([net(torch.tensor([row[-net.context_length :]], device=device))[:, -1] for row in rows])
+    while prompt_cache is not None:
+        yield prompt_cache.next_logits(net, rows[0][-net.context_length :])
     while True:  # once the context is full, every token crops it and fills a new cache
         latest = [row[-net.context_length :] for row in rows]
         width = max(map(len, latest))

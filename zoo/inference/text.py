@@ -27,17 +27,27 @@ def stream(
     top_p: float = 1.0,
     seed: int | None = None,
     stop: str | Sequence[str] = (),
+    special_tokens: bool = False,
 ) -> Iterator[str]:
     """Yield the text that follows a prompt, in pieces that never split a character. Options are those of `generate`.
 
-    It ends at end-of-text, or just before the first of the `stop` strings.
+    It ends at any of the model's end tokens, or just before the first of the `stop` strings. With `special_tokens`,
+    a marker in the prompt, such as `<|im_start|>`, is read as that token.
     """
+    ids = tokenizer.encode(prompt, special_tokens)
+    if not (special_tokens and tuple(ids[: len(tokenizer.start)]) == tokenizer.start):
+        ids = [*tokenizer.start, *ids]
+    ids = ids or [tokenizer.end_of_text]
+    pairs = new_tokens(net, [ids], max_new_tokens, [Sampler(temperature, top_k, top_p, seed)], tokenizer.end_tokens)
+    return as_text(tokenizer, ids, (token for _, token in pairs), stop)
+
+
+def as_text(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int], stop: str | Sequence[str]) -> Iterator[str]:
+    """The text of the tokens that follow a prompt, as they arrive."""
     stops = [stop] if isinstance(stop, str) else list(stop)
     if "" in stops:
         raise ZooError("A stop string cannot be empty.")
-    ids = [*tokenizer.start, *tokenizer.encode(prompt)] or [tokenizer.end_of_text]
-    pairs = new_tokens(net, [ids], max_new_tokens, [Sampler(temperature, top_k, top_p, seed)], tokenizer.end_of_text)
-    return _until(stops, _pieces(tokenizer, ids, (token for _, token in pairs)))
+    return _until(stops, _pieces(tokenizer, prompt, tokens))
 
 
 def printable(text: str) -> str:

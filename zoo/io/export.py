@@ -7,11 +7,12 @@ from pathlib import Path
 import torch
 
 from zoo.components.roles import Decoder
-from zoo.data.tokenizers import Tokenizer, first_token
+from zoo.data.tokenizers import Tokenizer
 from zoo.errors import ZooError
 from zoo.files import atomic, write_json
 from zoo.io.conversion import convert
 from zoo.io.dtypes import float_dtype
+from zoo.io.tokenizer_export import token_ids, write_tokenizer
 from zoo.io.weights import write_weights
 
 
@@ -39,8 +40,6 @@ def export(
         raise ZooError("The export cannot go into the current folder. Name a new one.")
     theirs = convert(net, family)
     identity = {"model_type": theirs.family.name, "architectures": [theirs.family.architecture]}
-    # Some families' default pad token lies beyond a small vocabulary, so the config says that there is none.
-    tokens = _special_ids(tokenizer) | {"pad_token_id": None}
     stored = {"dtype": str(dtype).removeprefix("torch.")}
 
     if theirs.family.name == "qwen2" and not _splits_like_qwen(tokenizer):
@@ -52,36 +51,12 @@ def export(
 
     with atomic(target) as partial:
         partial.mkdir()
-        write_json(partial / "config.json", identity | theirs.config | tokens | stored)
+        write_json(partial / "config.json", identity | theirs.config | token_ids(tokenizer) | stored)
         write_weights(theirs.net, theirs.family, partial, dtype)
-        _write_tokenizer(tokenizer, partial, theirs.config["vocab_size"], net.context_length)
+        write_tokenizer(tokenizer, partial, theirs.family.name, theirs.config["vocab_size"], net.context_length)
     return theirs.family.name
 
 
 def _splits_like_qwen(tokenizer: Tokenizer) -> bool:
     """By the mark of its pattern: digits stand alone."""
     return r"|\\p{N}|" in json.dumps(json.loads(tokenizer.as_library().to_str())["pre_tokenizer"])
-
-
-def _special_ids(tokenizer: Tokenizer) -> dict[str, int | None]:
-    return {"bos_token_id": first_token(tokenizer), "eos_token_id": tokenizer.end_of_text}
-
-
-def _write_tokenizer(tokenizer: Tokenizer, folder: Path, rows: int, context_length: int) -> None:
-    library_tokenizer, end = tokenizer.as_library(), tokenizer.end_of_text
-    padding = list(range(tokenizer.vocab_size, rows))
-    generation = _special_ids(tokenizer) | {"pad_token_id": end, "suppress_tokens": padding or None}
-    write_json(folder / "generation_config.json", generation)
-    (folder / "tokenizer.json").write_text(library_tokenizer.to_str(pretty=True), encoding="utf-8")
-    write_json(
-        folder / "tokenizer_config.json",
-        {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "bos_token": library_tokenizer.id_to_token(first_token(tokenizer)),
-            "eos_token": library_tokenizer.id_to_token(end),
-            "split_special_tokens": True,  # text that spells a special token stays text
-            "clean_up_tokenization_spaces": False,
-            "model_input_names": ["input_ids", "attention_mask"],
-            "model_max_length": context_length,
-        },
-    )

@@ -1,5 +1,6 @@
 """One way to open a model, wherever it comes from."""
 
+from os.path import expanduser
 from pathlib import Path
 
 import torch
@@ -23,6 +24,7 @@ def load(source: str | Path, *, dtype: torch.dtype | str = torch.float32) -> tup
         dtype: That of the weights, such as `torch.bfloat16` or "bfloat16".
     """
     load_plugins()
+    source = expanduser(source)  # noqa: PTH111 (a hub name is no path)
     file, dtype = checkpoint_in(source), float_dtype(dtype)
     net, tokenizer = checkpoint.unpack(checkpoint.read(file)) if file else huggingface.read(str(source), dtype)
     net.used_vocab_size, net.start_token = tokenizer.vocab_size, first_token(tokenizer)

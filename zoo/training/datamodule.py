@@ -80,7 +80,7 @@ class TextData(BatchSource):
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self.store.tokenizer
+        return self.store.tokenizer if isinstance(self._tokenizer, str) else self._tokenizer
 
     @property
     def n_windows(self) -> int:
@@ -132,7 +132,7 @@ class TextData(BatchSource):
         return len(self.store.val.tokens) / max(self.store.val.n_bytes, 1)
 
     def identity(self) -> dict[str, Any]:
-        tokenizer = "bytes" if self.tokenizer.vocab_size == 257 else fingerprint(self.tokenizer.describe())
+        tokenizer = "bytes" if self.tokenizer.vocab_size == 257 else fingerprint(self.tokenizer.identity())
         given = {name: value for name, value in self.arguments().items() if name not in _SEEN_IN_THE_TOKENS}
         return given | {
             "path (its text)": self.store.train.digest,

@@ -1,0 +1,55 @@
+"""The flags that `zoo generate` and `zoo chat` share, and the model that they ask for."""
+
+from argparse import Namespace
+from typing import Any
+
+import torch
+
+from zoo.cli.arguments import SOURCE, Parser
+from zoo.components.roles import Decoder
+from zoo.data.tokenizers import Tokenizer
+from zoo.errors import ZooError
+from zoo.hardware import best_device
+from zoo.io.dtypes import float_dtype
+from zoo.io.loading import load
+
+_OPTIONS = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop", "special_tokens")
+
+
+def add_generation_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help=SOURCE)
+    add("--max_new_tokens", type=int, default=256, metavar="N", help="256 by default")
+    add("--temperature", type=float, default=0.8, metavar="T", help="0 takes the likeliest token; 0.8 by default")
+    add("--top_k", type=int, metavar="K", help="sample among the K likeliest tokens")
+    add("--top_p", type=float, default=1.0, metavar="P", help="sample among the fewest tokens with probability P")
+    add("--seed", type=int, metavar="N", help="makes sampling repeatable")
+    add("--stop", action="append", default=[], metavar="TEXT", help="end before this text; may be repeated")
+    add("--special_tokens", action="store_true", help="read markers such as <|im_start|> in the prompt as tokens")
+    add("--device", metavar="D", help="cpu, cuda, cuda:1 or mps; by default the best present")
+    add("--dtype", default="float32", metavar="T", help="float32 (the default), bfloat16 or float16")
+
+
+def generation_options(args: Namespace) -> dict[str, Any]:
+    """The keyword arguments of `stream` and of `Chat`."""
+    return {name: getattr(args, name) for name in _OPTIONS}
+
+
+def open_model(args: Namespace) -> tuple[Decoder, Tokenizer]:
+    dtype, device = float_dtype(args.dtype, "--dtype"), _device(args.device)
+    net, tokenizer = load(args.source, dtype=dtype)
+    return net.to(device), tokenizer
+
+
+def require_utf8(text: str, name: str) -> None:
+    if any("\ud800" <= character <= "\udfff" for character in text):
+        raise ZooError(f"{name} holds bytes that are not UTF-8 text.")
+
+
+def _device(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name) if name not in (None, "auto") else best_device()
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError):
+        raise ZooError(f"--device {name} is not available. The best one here is {best_device()}.") from None
+    return device

@@ -1,0 +1,59 @@
+"""The tokenizer and the generation config of an export. Those that came with a model leave as they came."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from zoo.data.settings import FILES, GENERATION_CONFIG, MORE_TEMPLATES, TOKENIZER_CONFIG
+from zoo.data.tokenizers import Tokenizer, first_token
+from zoo.files import write_text
+
+
+def token_ids(tokenizer: Tokenizer) -> dict[str, Any]:
+    """For config.json. Some families' default pad token lies beyond a small vocabulary, so none is spelt out."""
+    ours = {"bos_token_id": first_token(tokenizer), "eos_token_id": tokenizer.end_of_text, "pad_token_id": None}
+    if tokenizer.settings.config and not tokenizer.start:
+        ours["bos_token_id"] = None
+    return ours | tokenizer.settings.token_ids
+
+
+def write_tokenizer(tokenizer: Tokenizer, folder: Path, family: str, rows: int, context_length: int) -> None:
+    settings = tokenizer.settings
+    saved = json.loads(tokenizer.as_library().to_str()) | settings.pipeline
+    write_text(folder / "tokenizer.json", json.dumps(saved, indent=2, ensure_ascii=False))
+    files = settings.files | {
+        TOKENIZER_CONFIG: _tokenizer_config(tokenizer, family, context_length),
+        GENERATION_CONFIG: _generation_config(tokenizer, rows),
+    }
+    for name, contents in files.items():  # the names may come from a checkpoint, so none leaves the folder
+        path = folder / name if name in FILES else folder / MORE_TEMPLATES / Path(name).name
+        write_text(path, contents if isinstance(contents, str) else json.dumps(contents, indent=2))
+
+
+def _tokenizer_config(tokenizer: Tokenizer, family: str, context_length: int) -> dict[str, Any]:
+    settings = tokenizer.settings
+    theirs = {key: value for key, value in settings.config.items() if key == "tokenizer_class"}
+    theirs |= settings.files.get(TOKENIZER_CONFIG, {})
+    theirs.pop("auto_map", None)  # it names code, which is not exported
+    # A config that names no class leaves it to the family.
+    if theirs.get("tokenizer_class") or settings.config.get("model_type") == family:
+        return theirs
+    ours = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": tokenizer.as_library().id_to_token(first_token(tokenizer)),
+        "eos_token": tokenizer.as_library().id_to_token(tokenizer.end_of_text),
+        # Text that spells a special token stays text. transformers would split a chat template's markers too.
+        "split_special_tokens": not (settings.templates or settings.config),
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "model_max_length": context_length,
+    }
+    return ours | theirs
+
+
+def _generation_config(tokenizer: Tokenizer, rows: int) -> dict[str, Any]:
+    if tokenizer.settings.config:
+        return {"eos_token_id": tokenizer.end_of_text} | tokenizer.settings.generation
+    padding = list(range(tokenizer.vocab_size, rows))
+    ours = token_ids(tokenizer) | {"pad_token_id": tokenizer.end_of_text, "suppress_tokens": padding or None}
+    return ours | tokenizer.settings.generation
