@@ -200,7 +200,7 @@ def test_a_tokenizer_that_adds_a_space_gives_the_same_tokens_in_pieces(llama2_st
     monkeypatch.setattr(documents, "PIECE", 16)
     Path("a.txt").write_text(text := "a aa é a\n" * 40, encoding="utf-8")
     tokenizer = llama2_style[1]
-    assert open_store(Corpus("a.txt", val_share=0), tokenizer).train.tokens.tolist() == tokenizer.encode(text)
+    assert open_store(Corpus("a.txt", val_share=0), tokenizer).train.tokens.tolist() == [0, *tokenizer.encode(text)]
 
 
 def test_streaming_after_a_long_run_of_fallback_bytes(llama2_style, monkeypatch):
