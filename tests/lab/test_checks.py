@@ -270,6 +270,11 @@ def test_rounding_that_a_steep_part_blows_up_is_no_fault_of_the_cache():
     ]
 
 
+def test_the_noise_does_not_make_a_deep_model_fail_in_bf16():
+    assert not findings(host(zoo.GatedDeltaNet)(d_model=32, n_layers=24, context_length=16), "bf16")
+    assert "off those in fp32" in findings(small(CancelsInBf16, n_layers=6, context_length=16), "bf16")["bf16"]
+
+
 def test_a_part_of_a_new_role_is_put_into_the_slot_that_takes_it():
     class Gate(registry.Part):
         sizes = ("d_model",)

@@ -78,13 +78,14 @@ class Probe:
     Args:
         net: The model, which is not changed.
         longest: The length up to which the noise must leave the model in working order.
+        gently: Whether to use the least noise from the start.
     """
 
-    def __init__(self, net: Decoder, longest: int) -> None:
+    def __init__(self, net: Decoder, longest: int, gently: bool = False) -> None:
         self.original = net
         self.filler = min(getattr(net, "vocab_size", 64), _TOKEN_IDS) - 1  # a token that `tokens` never holds
         # Noise can push a weight out of its range, as a decay above 1. So try ever less of it.
-        for roughly in ((nn.Module,), (nn.Linear, nn.Embedding), ()):
+        for roughly in [()] if gently else [(nn.Module,), (nn.Linear, nn.Embedding), ()]:
             self._copies = {"fp32": _prepared(net, roughly)}
             self._baselines: dict[Case, Tensor] = {}
             if self._works(Case(longest, rows=3 if longest <= MEDIUM else 1)):
@@ -93,6 +94,11 @@ class Probe:
         # What one test finds out for a later one:
         self.unused: dict[Case, set[str]] = {}  # the weights that got no gradient
         self.has_terms = False  # whether a part adds a loss or accumulates
+
+    @cached_property
+    def gentle(self) -> "Probe":
+        """The same model with hardly any noise."""
+        return Probe(self.original, self._short.length, gently=True)
 
     def net(self, precision: Precision = "fp32") -> Decoder:
         return self._copy(precision)[0]

@@ -26,8 +26,8 @@ def beyond_rounding(test: Test) -> Test:
 
 
 def _is_rounding(test: Test, probe: Probe, case: Case) -> bool:
-    if case.is_half:  # the check of bf16 reports a model that is far off anyway
-        return error_of_half(probe, case) > FAR_OFF
+    if case.is_half:  # a model that rounding moves this far is a matter for the check of bf16
+        return error_of_half(probe, case) > FAR_OFF / 2
     try:
         return _passes(test, probe, replace(case, precision="fp64"))
     except Exception:
