@@ -40,7 +40,7 @@ def test_one_run_moves_through_every_strategy(fit):
     fit("run", *flags, *callback("Signal", after=2), status=143)
     output = finish(launch("run", *flags, *DDP, "--data.micro_batch_size=2", *callback("Signal", after=5, rank=1)), 143)
     assert output.count("parameters") == output.count("Saved at step 5") == 1 and "2 x cpu, DDP" in output
-    assert all(line.startswith(("GPT", "Resuming", "step", "Stopped")) for line in output.splitlines()), output
+    assert all(line.startswith(("GPT", "Read", "Resuming", "step", "Stopped")) for line in output.splitlines()), output
     finish(launch("run", *flags, *FSDP2, *callback("Signal", after=4, number=2), *callback("Draws")), 130)
     weights = saved("run")["state_dict"]
     assert saved("run")["global_step"] == 9 and torch.equal(weights["net.head.weight"], weights["net.embedding.weight"])
