@@ -4,6 +4,7 @@ from zoo.cli.arguments import SOURCE, Parser
 from zoo.io.dtypes import float_dtype
 from zoo.io.export import export
 from zoo.io.loading import load
+from zoo.io.remote import MODEL_TYPE
 
 
 def parser() -> Parser:
@@ -12,13 +13,14 @@ def parser() -> Parser:
     parser.add_argument("folder", metavar="FOLDER", help="a new or empty folder")
     parser.add_argument("--dtype", default="float32", metavar="T", help="float32 (the default), bfloat16 or float16")
     parser.add_argument("--family", metavar="NAME", help="the model_type to write, where several express the model")
+    parser.add_argument("--remote_code", action="store_true", help="also write a model that no family expresses")
     return parser
 
 
 def main(argv: list[str]) -> None:
     args = parser().parse(argv)
     dtype = float_dtype(args.dtype, "--dtype")
-    family = export(*load(args.source, dtype=dtype), args.folder, dtype=dtype, family=args.family)
-    print(
-        f"Wrote {args.folder}, a {family} model. In transformers: AutoModelForCausalLM.from_pretrained({args.folder!r})"
-    )
+    net, tokenizer = load(args.source, dtype=dtype)
+    family = export(net, tokenizer, args.folder, dtype=dtype, family=args.family, remote_code=args.remote_code)
+    call = f"from_pretrained({args.folder!r}{', trust_remote_code=True' if family == MODEL_TYPE else ''})"
+    print(f"Wrote {args.folder}, a {family} model. In transformers: AutoModelForCausalLM.{call}")

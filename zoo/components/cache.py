@@ -77,6 +77,12 @@ class KVCache:
         self._state_calls += 1
         return self._states[self._state_calls - 1]
 
+    def reorder(self, rows: Tensor) -> None:
+        """Let row i go on from what row `rows[i]` has read, as beam search needs."""
+        filled = [buffer[:, :, : self.length] for pair in self._buffers for buffer in pair]
+        for tensor in (*filled, *self._states, *([] if self._real is None else [self._real])):
+            tensor.copy_(tensor[rows])
+
     def _allocate(self, like: Tensor) -> Tensor:
         batch, heads, _, head_dim = like.shape
         return like.new_empty(batch, heads, self.capacity, head_dim)

@@ -1,6 +1,7 @@
 """Building our model from a Hugging Face folder or hub name."""
 
 import json
+import sys
 
 import torch
 
@@ -9,6 +10,7 @@ from zoo.data.tokenizers import LibraryTokenizer, Tokenizer, rebuild
 from zoo.errors import ZooError
 from zoo.files import read_json
 from zoo.hub import fetch
+from zoo.io import remote
 from zoo.io.families import FAMILIES
 from zoo.io.families.family import Config, Family
 from zoo.io.weights import StoredWeights
@@ -20,6 +22,9 @@ def read(source: str, dtype: torch.dtype = torch.float32) -> tuple[Decoder, Toke
     if not (file := fetch(source, "config.json")):
         raise ZooError(f"{source} has no config.json.")
     config = read_json(file)
+    if config.get("model_type") == remote.MODEL_TYPE:
+        net = remote.read_model(source, config, dtype)
+        return net, _tokenizer(source, getattr(net, "vocab_size", sys.maxsize))
     try:
         family, description = understand(config)
         require_room(description, dtype)  # before any weight is downloaded

@@ -2,13 +2,13 @@
 
 import re
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from zoo.errors import ZooError
@@ -105,11 +105,16 @@ class StoredWeights:
 
 @torch.no_grad()
 def write_weights(net: Any, family: Family, folder: Path, dtype: torch.dtype) -> None:
-    """Write one file or, for a large model, shards and their index. The folder already holds config.json."""
+    """Write a model's weights under a family's names."""
     views = {family.prefix + name: view for name, view in _table(net, family, ()).items()}
     if not _is_tied(net):
         views[f"{family.head}.weight"] = net.head.weight
     dtypes = {name: torch.float32 if name.endswith(family.in_fp32) else dtype for name in views}
+    write_tensors(views, dtypes, folder)
+
+
+def write_tensors(views: Mapping[str, View], dtypes: dict[str, torch.dtype], folder: Path) -> None:
+    """Write one file or, for a large model, shards and their index. The folder already holds config.json."""
     sizes = {name: view.shape.numel() * dtypes[name].itemsize for name, view in views.items()}
     shards = _shards(sizes)
     files: dict[str, str] = {}
@@ -119,6 +124,14 @@ def write_weights(net: Any, family: Family, folder: Path, dtype: torch.dtype) ->
         files |= dict.fromkeys(names, path.name)
     if len(shards) > 1:
         write_json(folder / _INDEX, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files})
+
+
+def read_tensors(source: str) -> dict[str, Tensor]:
+    """Every stored tensor, mapped from its file."""
+    try:
+        return {name: tensor for path in _files(source) for name, tensor in load_file(path).items()}
+    except SafetensorError as error:
+        raise ZooError(f"{source}: its weights are damaged ({error}). Copy or download them again.") from None
 
 
 def _shards(sizes: dict[str, int]) -> list[list[str]]:

@@ -1,0 +1,121 @@
+"""`zoo export --remote_code`, against transformers."""
+
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, dynamic_module_utils
+
+import zoo
+from tests.helpers import sharpen
+from zoo import registry
+from zoo.data.tokenizers import ByteTokenizer
+from zoo.errors import ZooError
+from zoo.io.export import export
+from zoo.plugins import load_plugins
+
+PLUGIN = """\
+import torch
+import zoo
+from my_helpers.maths import bend
+
+@zoo.register
+class Bent(zoo.Decoder):
+    def __init__(self, vocab_size: int, context_length: int = 32, *, shifts: tuple[int, ...] = (1, 2)) -> None:
+        super().__init__()
+        self.context_length, self.table = context_length, torch.nn.Embedding(vocab_size, vocab_size)
+        self.register_buffer("unsaved", torch.tensor(shifts + (3,)), persistent=False)
+
+    def forward(self, tokens, targets=None):
+        return bend(self.table(tokens).cumsum(1)) * self.unsaved.sum()
+"""
+TOKENS = torch.randint(256, (2, 5), generator=torch.Generator().manual_seed(0))
+MASK = torch.tensor([[1, 1, 1, 1, 1], [0, 0, 1, 1, 1]])
+
+
+@pytest.fixture(autouse=True)
+def module_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    yield
+    forget("transformers_modules", "my_helpers")
+
+
+def forget(*packages):
+    for name in [name for name in sys.modules if name.startswith(packages)]:
+        del sys.modules[name]
+
+
+def hybrid():
+    blocks = [partial(zoo.TransformerDecoderBlock, attn=attn) for attn in ("GatedDeltaNet", "GroupedQueryAttention")]
+    return sharpen(zoo.LoopedGPT(257, 16, 2, 2, 32, blocks=blocks, positions="RotaryPositions"))
+
+
+def opened(**options):
+    return AutoModelForCausalLM.from_pretrained("out", trust_remote_code=True, **options)
+
+
+def assert_same(model, net, new_tokens):
+    logits = model(TOKENS, attention_mask=MASK).logits
+    greedy = model.generate(TOKENS, attention_mask=MASK, max_new_tokens=new_tokens, eos_token_id=None)
+    for row, start in enumerate((0, 2)):
+        torch.testing.assert_close(logits[row, start:], net(TOKENS[row, None, start:])[0], atol=1e-4, rtol=1e-4)
+        assert greedy[row, 5:].tolist() == net(greedy[row, None, start:-1])[0, -new_tokens:].argmax(-1).tolist()
+
+
+@torch.no_grad()
+def test_a_hybrid_gives_the_same_logits_and_generates_with_a_cache():
+    net = hybrid()
+    with pytest.raises(ZooError, match="--remote_code"):
+        export(net, ByteTokenizer(), "out")
+    assert export(net, ByteTokenizer(), "out", remote_code=True) == "zoo"
+    assert AutoTokenizer.from_pretrained("out", trust_remote_code=True)("é").input_ids == [195, 169]
+    assert torch.equal(zoo.load("out")[0](TOKENS), net(TOKENS))
+    model, lengths = opened(), []
+    assert model.net.head.weight is model.net.embedding.weight
+    torch.testing.assert_close(model(TOKENS, labels=TOKENS).loss, net(TOKENS[:, :-1], TOKENS[:, 1:]))
+    model.net.register_forward_pre_hook(lambda _, args: lengths.append(args[0].size(1)))
+    assert_same(model, net, new_tokens=18)
+    assert lengths == [5, 5, *[1] * 15, 21, 1]  # the cache grew once
+
+    beams = partial(model.generate, TOKENS, attention_mask=MASK, max_new_tokens=6, num_beams=3, num_return_sequences=3)
+    assert torch.equal(beams(), beams(use_cache=False))
+    assert opened(dtype=torch.bfloat16)(TOKENS).logits.dtype is torch.bfloat16
+
+
+@torch.no_grad()
+def test_a_users_parts_travel_with_the_folder_and_zoo_never_runs_them(zoo_command):
+    Path("mine/my_helpers").mkdir(parents=True)
+    Path("mine/my_helpers/__init__.py").touch()
+    Path("mine/my_helpers/maths.py").write_text("def bend(x):\n    return x.sin()\n")
+    Path("mine/my_parts.py").write_text(PLUGIN)
+    load_plugins(["mine/my_parts.py"])
+    net = sharpen(registry.find("Bent")(257))
+    export(net, ByteTokenizer(), "first", remote_code=True)
+    assert "trust_remote_code=True" in zoo_command("export", "first", "out", "--remote_code")
+    Path("mine/my_helpers/maths.py").write_text("def bend(x):\n    return x.cos()\n")
+    with pytest.warns(UserWarning, match="maths.py, which is not the exported code"):
+        opened()
+
+    Path("mine").rename("gone")
+    del registry.PARTS["Bent"]
+    forget("my_parts", "my_helpers")
+    sys.path_importer_cache.clear()
+    error = zoo_command("generate", "out", status=1)
+    assert "Bent" in error and "--plugin" in error and "my_parts" not in sys.modules
+    assert_same(opened(), net, new_tokens=3)
+
+
+def test_a_family_comes_first_and_what_cannot_open_is_refused():
+    assert export(zoo.GPT(257, 16, 2, 1, 8), ByteTokenizer(), "plain", remote_code=True) == "gpt2"
+
+    @zoo.register
+    class Local(zoo.LoopedGPT): ...
+
+    changed = hybrid()
+    changed.norm = torch.nn.Identity()
+    for net, message in ((Local(257, 16, 2, 1, 8), "top level of a file"), (changed, "changed after it was built")):
+        with pytest.raises(ZooError, match=message):
+            export(net, ByteTokenizer(), "out", remote_code=True)
+    assert not Path("out").exists()
