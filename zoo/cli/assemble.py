@@ -10,6 +10,8 @@ from zoo.components.roles import Decoder, description_of
 from zoo.data.tokenizers import Tokenizer, rebuild
 from zoo.errors import ZooError
 from zoo.io import checkpoint
+from zoo.io.base import locate, note_source
+from zoo.io.dtypes import float_dtype
 from zoo.io.loading import load
 from zoo.lab.checks import CHECKS, Reach, require_trainable
 from zoo.models.build import build, build_with_weights
@@ -36,6 +38,8 @@ def assemble(settings: Settings, compared: bool = False) -> tuple[Job, str]:
 
     if chosen.model.pretrained:
         net, data, description = _from_pretrained(config, layers)
+    elif chosen.model.lora and not saved:
+        raise ZooError("LoRA tunes a pretrained model. Name one with --model.pretrained.")
     else:
         net, data, description = _from_scratch(config, layers, saved)
     recipe, model_options = describe_recipe(layers), config.section("model")
@@ -97,6 +101,8 @@ def stored_settings(saved: checkpoint.Checkpoint | None, source: str) -> list[Se
     values.pop("model.pretrained", None)  # the checkpoint holds the weights, and any tokenizer from elsewhere
     if values.get("data.tokenizer") not in ("bytes", "bpe"):
         values.pop("data.tokenizer", None)
+    if base := checkpoint.base_in(saved):  # but that of a LoRA run holds only the adapters
+        values |= {"model.pretrained": locate(base), "data.tokenizer": None}
     if saved["zoo_format"] == 1 and values.get("data.field") == "text":  # it spelt out the default
         del values["data.field"]
     return [Setting(key, value, source) for key, value in values.items()]
@@ -111,7 +117,9 @@ def _from_scratch(config: Config, settings: list[Setting], saved: checkpoint.Che
 
 
 def _from_pretrained(config: Config, settings: list[Setting]) -> _Start:
-    net, tokenizer, description = _pretrained(config.config.model.pretrained, settings)
+    model = config.config.model
+    dtype = model.lora.base_dtype if model.lora else None
+    net, tokenizer, description = _pretrained(model.pretrained, settings, dtype or "float32")
     options = config.section("data")
     if options["tokenizer"] is not None:
         raise ZooError("A pretrained model brings its own tokenizer. Leave data.tokenizer out.")
@@ -119,8 +127,8 @@ def _from_pretrained(config: Config, settings: list[Setting]) -> _Start:
     return net, TextData(**options), description
 
 
-def _pretrained(source: str, settings: list[Setting]) -> tuple[Decoder, Tokenizer, Description]:
-    net, tokenizer = load(source)
+def _pretrained(source: str, settings: list[Setting], dtype: str) -> tuple[Decoder, Tokenizer, Description]:
+    net, tokenizer = load(source, dtype=dtype)
     own = description_of(net)
     wanted = describe_net(settings, own) if any(map(is_net, settings)) else own
     changed = differences(*(flatten({"model.net": description}) for description in (own, wanted)))
@@ -130,6 +138,7 @@ def _pretrained(source: str, settings: list[Setting]) -> tuple[Decoder, Tokenize
             "Leave model.net out, as finetune.yaml does."
         )
     if changed:
-        net = build_with_weights(wanted, net.state_dict())
+        net = build_with_weights(wanted, net.state_dict(), float_dtype(dtype))
+        note_source(net, source)
         net.start_token, net.is_pretrained = tokenizer.end_of_text, True
     return net, tokenizer, wanted

@@ -12,7 +12,6 @@ from zoo.components.roles import Decoder, description_of
 from zoo.data.tokenizers import Tokenizer, rebuild
 from zoo.errors import ZooError
 from zoo.files import atomic
-from zoo.models.build import build_with_weights
 from zoo.registry import PARTS, Description, is_built_in
 
 FORMAT = 2
@@ -117,8 +116,17 @@ def description_in(checkpoint: Checkpoint) -> Description:
     return renamed(checkpoint["net"])
 
 
-def unpack(checkpoint: Checkpoint) -> tuple[Decoder, Tokenizer]:
+def tokenizer_in(checkpoint: Checkpoint) -> Tokenizer:
     if checkpoint["tokenizer"] is None:
         raise ZooError("This model was trained with no tokenizer. Open it with LanguageModel.load_from_checkpoint.")
-    weights = {key.removeprefix("net."): value for key, value in checkpoint["state_dict"].items() if key[:4] == "net."}
-    return build_with_weights(description_in(checkpoint), weights), rebuild(checkpoint["tokenizer"])
+    return rebuild(checkpoint["tokenizer"])
+
+
+def weights_in(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
+    """The net's, under their names in it."""
+    return {key.removeprefix("net."): value for key, value in checkpoint["state_dict"].items() if key[:4] == "net."}
+
+
+def base_in(checkpoint: Checkpoint) -> dict[str, Any] | None:
+    """What a LoRA checkpoint says of the base that it leaves out. None for a checkpoint that holds all weights."""
+    return checkpoint.get("lora", {}).get("base")

@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 from zoo.errors import ZooError, require_positive
 from zoo.files import write_text
-from zoo.training import internals
+from zoo.training import adapting, internals
 from zoo.training.callbacks.between_steps import StopBetweenSteps
 from zoo.training.callbacks.checkpointer import Checkpointer
 from zoo.training.callbacks.display import Display, headline
@@ -133,7 +133,7 @@ class Job:
                 plot_loss(self.history.rows, run.folder / "loss.png")
 
     def _notes(self) -> list[str]:
-        run, notes = self.run, self.data.notes() + self.run.notes
+        run, notes = self.run, self.data.notes() + adapting.notes(self.model) + self.run.notes
         if run.start and not self.finished:
             notes.append(f"Resuming at step {run.step} of {run.max_steps}, from {run.start}.")
         return notes

@@ -4,6 +4,7 @@ import copy
 import math
 import sys
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any, Self
 
 import torch
@@ -18,11 +19,13 @@ from zoo.data.store import fingerprint
 from zoo.data.tokenizers import Tokenizer
 from zoo.errors import ZooError, require_positive, require_share, require_within
 from zoo.io import checkpoint
+from zoo.io.loading import load_base
 from zoo.models.build import build
+from zoo.models.lora import LoRA, require_no_adapters
 from zoo.objectives import Objective, cross_entropy
 from zoo.optim.schedules import Schedule, set_rates
 from zoo.registry import make
-from zoo.training import internals, recipe
+from zoo.training import adapting, internals, recipe
 from zoo.training.connect import connect
 from zoo.training.score import Score
 from zoo.training.source import BatchSource
@@ -51,6 +54,7 @@ class LanguageModel(internals.QuickModule):
         lr_scales: Factors on the rate, by patterns of parameter names: {"blocks.0.*": 0.5}.
         decay_scales: Factors on the weight decay, likewise.
         frozen: Patterns of the parameters that are not trained.
+        lora: Trains low-rank adapters alone: .rank, .scale, .dropout, .targets and .base_dtype.
     """
 
     def __init__(
@@ -73,6 +77,7 @@ class LanguageModel(internals.QuickModule):
         lr_scales: dict[str, float] | None = None,
         decay_scales: dict[str, float] | None = None,
         frozen: list[str] | None = None,
+        lora: LoRA | None = None,
     ) -> None:
         super().__init__()
         require_positive(lr=lr, muon_lr=muon_lr, embedding_lr=embedding_lr)
@@ -82,10 +87,15 @@ class LanguageModel(internals.QuickModule):
         self.save_hyperparameters(ignore="net")
         self.hparams.update(coerce_arguments(LanguageModel.__init__, self.hparams))
         recipe.make_plain(self.hparams, optimizer=optimizer, schedule=schedule, objective=objective)
+        lora = None if lora is None else LoRA.of(lora)
+        self.hparams["lora"] = lora and asdict(lora)
         self._hparams_initial = copy.deepcopy(self.hparams)  # what the loggers get
 
+        require_no_adapters(net)
         self.net = net.train()
         self.origin = _fingerprint(net) if getattr(net, "is_pretrained", False) else None
+        self.base_fingerprint: str | None = None
+        self.lora_base = adapting.adapt(self, lora) if lora else None
         self.objective = make(Objective, objective, *recipe.objective_sizes(net))
         self.schedule = make(Schedule, schedule, **{name: self.hparams[name] for name in Schedule.supplied})
         self.score = Score()
@@ -157,8 +167,11 @@ class LanguageModel(internals.QuickModule):
         recipe.move_slots_aside(saved)
         with suppress(ZooError, AttributeError):  # a net with no description is given to load_from_checkpoint again
             saved |= checkpoint.header(self.net, self.tokenizer)
+        if lora := self.hparams["lora"]:
+            saved["lora"] = {"scale": lora["scale"], "base": self.lora_base}
 
     def on_load_checkpoint(self, saved: dict[str, Any]) -> None:
+        adapting.require_same_base(self, saved)
         if "loops" not in saved and self._trainer is not None:
             internals.skip_to_step(self.trainer, saved["global_step"])
 
@@ -168,7 +181,7 @@ class LanguageModel(internals.QuickModule):
         saved = torch.load(checkpoint_path, map_location="cpu", weights_only=True, mmap=True)
         kwargs = saved.get("recipe", {}) | kwargs
         if "net" not in kwargs:
-            kwargs["net"] = build(checkpoint.description_in(saved))
+            kwargs["net"] = load_base(saved) if checkpoint.base_in(saved) else build(checkpoint.description_in(saved))
         kwargs.setdefault("weights_only", True)
         model = super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
         model.net.is_pretrained, model.origin = True, _fingerprint(model.net)

@@ -91,9 +91,10 @@ def freeze_and_validate(trained: nn.Module, settings: Mapping[str, Any]) -> None
 
 def optimizer_for(trained: nn.Module, settings: Mapping[str, Any]) -> Optimizer:
     slot, lr, decay = settings["optimizer"], settings["lr"], settings["weight_decay"]
+    uses_muon = slot == "muon" and not settings.get("lora")  # Muon's rate is for whole matrices, not for adapters
     groups = parameter_groups(
         trained,
-        [module for module in trained.modules() if isinstance(module, Block) and slot == "muon"],
+        [module for module in trained.modules() if isinstance(module, Block) and uses_muon],
         lr,
         settings["muon_lr"],
         settings["embedding_lr"] or lr,

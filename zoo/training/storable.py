@@ -8,7 +8,9 @@ from torch import nn
 
 from zoo.components.roles import Decoder, description_of
 from zoo.errors import ZooError
+from zoo.kernels.linear import Linear
 from zoo.models.build import build, skeleton
+from zoo.models.lora import AdaptedLinear, is_of_adapter
 
 _SET_BY_TRAINING = {"training", "used_vocab_size", "start_token", "is_pretrained", "activation_checkpointing"}
 
@@ -32,7 +34,8 @@ def require_rebuildable(net: Decoder) -> None:
             f"The net's {name} was changed after it was built, so its checkpoints would not load.\n"
             "Choose a registered part through the constructor's slots instead."
         )
-    for (name, module), other in zip(net.named_modules(), twin.modules(), strict=True):
+    for name, other in twin.named_modules():
+        module = net.get_submodule(name)
         for key, value in _plain_attributes(other).items():
             if type(module).__module__.startswith(("zoo.", "torch.")) and getattr(module, key, value) != value:
                 place = f"{name}.{key}".removeprefix(".")
@@ -42,10 +45,11 @@ def require_rebuildable(net: Decoder) -> None:
 def _layout(net: nn.Module) -> dict[str, Any]:
     """Each module's class and each saved tensor's shape. Tied weights go by the first of their names."""
     layout: dict[str, Any] = {name: type(module) for name, module in net.named_modules()}
+    layout |= {name: Linear for name, cls in layout.items() if cls is AdaptedLinear}
     first_names: dict[int, str] = {}
     for name, tensor in net.state_dict(keep_vars=True).items():
         layout[name] = getattr(tensor, "shape", None), first_names.setdefault(id(tensor), name)
-    return layout
+    return {name: entry for name, entry in layout.items() if not is_of_adapter(name)}
 
 
 def _plain_attributes(module: nn.Module) -> dict[str, Any]:

@@ -1,0 +1,123 @@
+import copy
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import zoo
+from tests.helpers import sharpen
+from tests.io.test_gallery import preset_of
+from zoo.cli.architecture import describe_net, with_vocabulary
+from zoo.cli.settings import Settings
+from zoo.errors import ZooError
+from zoo.io.families import FAMILIES
+from zoo.kernels.linear import Linear
+from zoo.models.build import build
+from zoo.models.lora import LoRA, adapters, add_adapters, is_of_adapter, merge, projections
+
+TOKENS = torch.randint(64, (2, 12), generator=torch.Generator().manual_seed(0))
+
+
+def small(**options):
+    return sharpen(zoo.GPT(64, 16, 2, 2, 16, **options))
+
+
+def adapted(base, **options):
+    """A copy whose adapters have noise on them, as after training."""
+    net = copy.deepcopy(base)
+    add_adapters(net, LoRA(rank=2, scale=1.5, **options))
+    for _, _, adapter in adapters(net):
+        nn.init.normal_(adapter.B, std=0.1)
+    return net
+
+
+def assert_acts_as_merged(base):
+    """In its logits, and in its gradients, which follow from those of the merged weights by the chain rule."""
+    net = adapted(base)
+    merge(base, net.state_dict(), 1.5)
+    torch.testing.assert_close(net(TOKENS), base(TOKENS), rtol=1e-3, atol=1e-4)
+    for model in (net, base):
+        with zoo.collect():
+            model.train()(TOKENS, TOKENS.roll(1)).backward()
+    for name in projections(base):
+        adapter, grad = net.get_submodule(f"{name}_lora"), base.get_parameter(name).grad
+        torch.testing.assert_close(adapter.A.grad, 1.5 * adapter.B.mT @ grad, rtol=1e-3, atol=1e-4)
+        torch.testing.assert_close(adapter.B.grad, 1.5 * grad @ adapter.A.mT, rtol=1e-3, atol=1e-4)
+    assert all((weight.grad is not None) == is_of_adapter(name) for name, weight in net.named_parameters())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_projection_of_a_family_is_adapted(family):
+    base = sharpen(build(with_vocabulary(describe_net(Settings(["--config", preset_of(family)])), 64)))
+    matrices = {name for name, weight in base.blocks.named_parameters("blocks") if weight.dim() > 1}
+    others = matrices - set(projections(base))
+    assert all(any(word in name for word in ("router", "shared_gate", "conv.", "bias")) for name in others), others
+
+    fresh = copy.deepcopy(base)
+    add_adapters(fresh, LoRA())
+    assert torch.equal(fresh(TOKENS), base(TOKENS))
+    assert fresh.state_dict().keys() > base.state_dict().keys()
+    assert_acts_as_merged(base)
+
+
+class ReadsItsWeight(zoo.FeedForward):
+    def __init__(self, d_model, d_ff):
+        super().__init__()
+        self.up = Linear(d_model, d_ff, bias=False)
+
+    def forward(self, x):
+        return F.linear(self.up(x).relu(), self.up.weight.T)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_part_that_reads_its_weight_sees_the_adapter(recompute):
+    block = partial(zoo.TransformerDecoderBlock, mlp=ReadsItsWeight)
+    assert_acts_as_merged(small(block=block, activation_checkpointing=recompute))
+
+
+def test_a_frozen_head_takes_its_loss_in_chunks(monkeypatch):
+    monkeypatch.setitem(zoo.components.head._CHUNK_LOGITS, "cpu", 5 * 64)
+    assert_acts_as_merged(small())
+
+
+def test_blocks_share_their_compiled_graphs():
+    net, graphs = adapted(small()), []
+    expected = net(TOKENS)
+    for block in net.blocks:
+        block.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    torch.testing.assert_close(net(TOKENS), expected)
+    assert len(graphs) == 2  # the adapted in_proj_weight, and the block
+    net(TOKENS).sum().backward()
+    assert all(adapter.A.grad.any() for _, _, adapter in adapters(net))
+    assert isinstance(net.blocks[0].attn.in_proj_weight, nn.Parameter)
+
+
+@pytest.mark.parametrize("target", ["in_proj_weight", "out_proj"])
+def test_dropout_acts_in_training_alone(target):
+    base = small()
+    net = adapted(base, dropout=0.5, targets=[target])
+    assert torch.equal(net(TOKENS), net(TOKENS))
+    assert not torch.equal(net.train()(TOKENS), net(TOKENS))
+    for _, _, adapter in adapters(net):  # it leaves the base's own input whole
+        nn.init.zeros_(adapter.B)
+    assert torch.equal(net(TOKENS), base(TOKENS))
+
+
+def test_targets_are_names_or_patterns():
+    def chosen(targets):
+        return [key[:-7] for key in adapted(small(), targets=targets).state_dict() if key.endswith("_lora.A")]
+
+    assert chosen("out_proj") == ["blocks.0.attn.out_proj.weight", "blocks.1.attn.out_proj.weight"]
+    assert chosen(["blocks.1.mlp"]) == chosen("1.mlp.0, *1.mlp.2") == ["blocks.1.mlp.0.weight", "blocks.1.mlp.2.weight"]
+    with pytest.raises(ZooError, match=r"matches 'q_proj'\. Choose from: attn\.in_proj_weight, attn\.out_proj, mlp"):
+        chosen(["attn", "q_proj"])
+
+
+@pytest.mark.parametrize(
+    "options", [{"rank": 0}, {"rank": 2.5}, {"scale": 0}, {"dropout": 1}, {"base_dtype": "int8"}, {"alpha": 16}, 8]
+)
+def test_bad_options_are_refused(options):
+    with pytest.raises(ZooError, match="lora"):
+        LoRA.of(options)

@@ -1,0 +1,189 @@
+"""Low-rank adapters on a frozen model: "LoRA: Low-Rank Adaptation of Large Language Models" (Hu et al., 2021).
+
+The adapter of the weight `x.weight` is the module `x.weight_lora`. The model's own modules and keys stay as they are.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from zoo.components.roles import Block
+from zoo.errors import ZooError, require_choice, require_positive, require_within
+from zoo.kernels.linear import Linear
+from zoo.models.declarations import parameter_kinds
+from zoo.registry import is_built_in
+
+SUFFIX = "_lora"
+
+
+@dataclass
+class LoRA:
+    """Trains low-rank adapters, and leaves the model's own weights frozen.
+
+    Example:
+        model = LanguageModel(net, lora=zoo.LoRA(rank=8), optimizer="adamw", lr=1e-3)
+
+    Args:
+        rank: The rank of each projection's update.
+        scale: The factor on the update. Others write it as alpha / rank.
+        dropout: The rate on the adapters' inputs.
+        targets: Names or patterns of the projections to adapt, such as attn or blocks.0.*; all by default.
+        base_dtype: That of the frozen weights, if it is to change. The adapters are float32.
+    """
+
+    rank: int = 8
+    scale: float = 2.0
+    dropout: float = 0.0
+    targets: list[str] | str | None = None
+    base_dtype: Literal["float32", "bfloat16"] | None = None
+
+    def __post_init__(self) -> None:
+        if type(self.rank) is not int or self.rank < 1:
+            raise ZooError(f"lora.rank must be a whole number from 1 up, but is {self.rank!r}.")
+        require_positive(**{"lora.scale": self.scale})
+        require_within(0, 1, **{"lora.dropout": self.dropout})
+        if self.base_dtype is not None:
+            require_choice("lora.base_dtype", self.base_dtype, ("float32", "bfloat16"))
+        if self.targets is not None:
+            names = self.targets.split(",") if isinstance(self.targets, str) else self.targets
+            self.targets = [name.strip() for name in names]
+
+    @classmethod
+    def of(cls, options: Any) -> "LoRA":
+        """From a LoRA, or from its options as a config or a checkpoint holds them."""
+        options = options if isinstance(options, Mapping) else getattr(options, "__dict__", None)
+        if options is None:
+            raise ZooError("lora takes its options, as in zoo.LoRA(rank=8).")
+        for name in options:
+            require_choice("An option of lora", name, [field.name for field in fields(cls)])
+        return cls(**options)
+
+
+class Adapter(nn.Module):
+    """The update `scale * B @ A` of a weight (out, in), or of each in a stack (experts, out, in). B starts at zero."""
+
+    def __init__(self, weight: Tensor, lora: LoRA) -> None:
+        super().__init__()
+        *stack, d_out, d_in = weight.shape
+        self.scale, self.dropout = lora.scale, lora.dropout
+        self.A = nn.Parameter(torch.empty(*stack, lora.rank, d_in, device=weight.device))
+        self.B = nn.Parameter(torch.zeros(*stack, d_out, lora.rank, device=weight.device))
+        nn.init.uniform_(self.A, -(d_in**-0.5), d_in**-0.5)  # as in nn.Linear
+
+    def added_to(self, weight: Tensor) -> Tensor:
+        """The adapted weight. Dropout here takes the same inputs from every token."""
+        kept = F.dropout(torch.ones_like(self.A[..., :1, :]), self.dropout, self.training)
+        return weight + (self.B @ (self.A * kept * self.scale)).to(weight.dtype)
+
+
+class AdaptedLinear(Linear):
+    """Applies its adapter to the inputs, so that neither an adapted weight nor its gradient is ever formed."""
+
+    weight_lora: Adapter
+
+    def forward(self, input: Tensor) -> Tensor:
+        adapter, rows = self.weight_lora, input.reshape(-1, self.in_features)
+        kept = F.dropout(rows.to(adapter.A.dtype), adapter.dropout, self.training)
+        y = super().forward(rows)
+        y.addmm_(F.linear(kept, adapter.A).to(y.dtype), adapter.B.T.to(y.dtype), alpha=adapter.scale)
+        return y.view(*input.shape[:-1], self.out_features)
+
+
+def add_adapters(net: nn.Module, lora: LoRA) -> None:
+    """Freeze the net, and give an adapter to each projection that `lora` targets."""
+    names = _targeted(projections(net), lora.targets)
+    net.requires_grad_(False)
+    for name in names:
+        path, _, attribute = name.rpartition(".")
+        layer, holder = net.get_submodule(path), net.get_submodule(path.rpartition(".")[0])
+        layer.add_module(attribute + SUFFIX, Adapter(getattr(layer, attribute), lora).train(net.training))
+        # Our own parts always call their Linear layers. Other code may read the weight, and so gets an adapted one.
+        if type(layer) is Linear and is_built_in(type(holder)):
+            layer.__class__ = AdaptedLinear
+    for block in _blocks(net):
+        if any(not isinstance(layer, AdaptedLinear) for layer, _, _ in adapters(block)):
+            block.register_forward_pre_hook(_show_adapted_weights)
+            block.register_forward_hook(_show_own_weights, always_call=True)
+
+
+def projections(net: nn.Module) -> list[str]:
+    """The names of the weights that can have an adapter: the blocks' projections, but no router and no tied weight."""
+    kinds = parameter_kinds(net)
+    in_blocks = {weight for block in _blocks(net) for weight in block.parameters()}
+    owners = Counter(weight for module in net.modules() for weight in module.parameters(recurse=False))
+    linear = {module.weight for module in net.modules() if isinstance(module, nn.Linear)}
+
+    def is_projection(name: str, weight: nn.Parameter) -> bool:
+        is_stack = kinds.get(weight) == "stacked" and weight.dim() == 3
+        return is_stack or ((weight in linear or name.endswith(".in_proj_weight")) and kinds.get(weight) != "router")
+
+    candidates = [(name, weight) for name, weight in net.named_parameters() if weight in in_blocks]
+    return [name for name, weight in candidates if owners[weight] == 1 and is_projection(name, weight)]
+
+
+def adapters(net: nn.Module) -> Iterator[tuple[nn.Module, str, Adapter]]:
+    """Each adapter, after the module that holds its weight and the weight's name there."""
+    for layer in net.modules():
+        for name, child in layer.named_children():
+            if isinstance(child, Adapter):
+                yield layer, name.removesuffix(SUFFIX), child
+
+
+def require_no_adapters(net: nn.Module) -> None:
+    if any(adapters(net)):
+        raise ZooError("This net already has LoRA adapters. Load its base again, or its run, which zoo.load merges.")
+
+
+def is_of_adapter(name: str) -> bool:
+    """Whether the name of a module or a weight is that of an adapter, or of one of its matrices."""
+    return name.endswith((SUFFIX, f"{SUFFIX}.A", f"{SUFFIX}.B"))
+
+
+def _targeted(names: list[str], targets: list[str] | str | None) -> list[str]:
+    if not names:
+        raise ZooError("LoRA adapts the Linear layers inside a model's blocks, and this model has none.")
+    if targets is None:
+        return names
+    if not targets:
+        raise ZooError("lora.targets is empty. Leave it out to adapt every projection.")
+    chosen: set[str] = set()
+    for target in targets:
+        if not (matches := [name for name in names if fnmatchcase(f".{name}.", f"*.{target}.*")]):
+            known = dict.fromkeys(name.split(".", 2)[-1].removesuffix(".weight") for name in names)
+            raise ZooError(f"lora.targets: no projection matches {target!r}. Choose from: {', '.join(known)}.")
+        chosen.update(matches)
+    return [name for name in names if name in chosen]
+
+
+def _blocks(module: nn.Module) -> list[nn.Module]:
+    """The outermost blocks, each once."""
+    if isinstance(module, Block):
+        return [module]
+    return list(dict.fromkeys(block for child in module.children() for block in _blocks(child)))
+
+
+def _show_adapted_weights(block: nn.Module, args: Any) -> None:
+    """While the block runs, a plain attribute hides the parameter of the same name."""
+    for layer, name, adapter in adapters(block):
+        if not isinstance(layer, AdaptedLinear):
+            vars(layer)[name] = adapter.added_to(getattr(layer, name))
+
+
+def _show_own_weights(block: nn.Module, args: Any, output: Any) -> None:
+    for layer, name, _ in adapters(block):
+        vars(layer).pop(name, None)
+
+
+@torch.no_grad()
+def merge(net: nn.Module, weights: Mapping[str, Tensor], scale: float) -> None:
+    """Add the adapters among `weights` to a net that has none."""
+    for name in (key.removesuffix(f"{SUFFIX}.A") for key in weights if key.endswith(f"{SUFFIX}.A")):
+        weight, A, B = net.get_parameter(name), weights[f"{name}{SUFFIX}.A"], weights[f"{name}{SUFFIX}.B"]
+        update = B.double() @ A.double()  # in float64, so that every machine rounds to the same weights
+        weight.copy_(update.mul_(scale).add_(weight).float())

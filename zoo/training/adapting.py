@@ -1,0 +1,65 @@
+"""Setting a LanguageModel up for LoRA, so that its checkpoints leave the frozen base out."""
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from zoo.errors import ZooError
+from zoo.io import checkpoint
+from zoo.io.base import source_of, weights_fingerprint
+from zoo.io.dtypes import float_dtype
+from zoo.models.lora import LoRA, adapters, add_adapters, is_of_adapter
+
+if TYPE_CHECKING:
+    from zoo.training.module import LanguageModel
+
+
+def adapt(model: "LanguageModel", lora: LoRA) -> dict[str, Any] | None:
+    """Add the adapters. Returns what a checkpoint says of the base, or None if the checkpoint has to hold it."""
+    net, base = model.net, source_of(model.net)
+    if lora.base_dtype:
+        net.to(float_dtype(lora.base_dtype))
+    model.base_fingerprint = weights_fingerprint(net)
+    if net.is_pretrained:
+        model.origin = model.base_fingerprint
+    if base:
+        base |= {
+            "dtype": str(next(net.parameters()).dtype).removeprefix("torch."),
+            "fingerprint": model.base_fingerprint,
+        }
+        model.register_state_dict_post_hook(_leave_base_out)
+    elif net.source:
+        warnings.warn("The net was changed after zoo.load, so its checkpoints hold all of its weights.", stacklevel=3)
+    model.register_load_state_dict_post_hook(_expect_no_base)
+    add_adapters(net, lora)
+    return base
+
+
+def require_same_base(model: "LanguageModel", saved: checkpoint.Checkpoint) -> None:
+    """Refuse to load adapters onto other weights than they were trained on."""
+    if not (base := checkpoint.base_in(saved)):
+        return
+    if not model.hparams["lora"] or model.base_fingerprint != base["fingerprint"]:
+        raise ZooError(f"This checkpoint holds adapters for {base['source']}. It needs lora, and that very base.")
+
+
+def notes(model: "LanguageModel") -> list[str]:
+    sizes = [adapter.A.numel() + adapter.B.numel() for _, _, adapter in adapters(model.net)]
+    return [f"LoRA trains {sum(sizes):,} parameters, in adapters on {len(sizes)} projections."] if sizes else []
+
+
+def _base_keys(model: Any) -> set[str]:
+    """Buffers are not among them, since training may move one, as it does a router's balancing bias."""
+    weights = model.net.named_parameters(prefix="net", remove_duplicate=False)
+    return {name for name, weight in weights if not weight.requires_grad and not is_of_adapter(name)}
+
+
+def _leave_base_out(model: Any, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
+    for key in _base_keys(model):
+        del state[prefix + key]
+
+
+def _expect_no_base(model: Any, keys: Any) -> None:
+    base = _base_keys(model)
+    keys.missing_keys[:] = [key for key in keys.missing_keys if key not in base]
