@@ -83,12 +83,17 @@ def test_a_frozen_head_takes_its_loss_in_chunks(monkeypatch):
 
 
 def test_blocks_share_their_compiled_graphs():
-    net, graphs = adapted(small()), []
+    net, graphs = adapted(sharpen(zoo.GPT(64, 16, 2, 3, 16))), []
     expected = net(TOKENS)
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
     for block in net.blocks:
-        block.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+        block.compile(fullgraph=True, backend=backend)
     torch.testing.assert_close(net(TOKENS), expected)
-    assert len(graphs) == 2  # the adapted in_proj_weight, and the block
+    assert len(graphs) == 3  # the adapted in_proj_weight; the first block, whose input has no gradient; the others
     net(TOKENS).sum().backward()
     assert all(adapter.A.grad.any() for _, _, adapter in adapters(net))
     assert isinstance(net.blocks[0].attn.in_proj_weight, nn.Parameter)

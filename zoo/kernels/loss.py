@@ -20,7 +20,8 @@ class ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, rows: int) -> Tensor:
-        total, x_grad, weight_grad = x.new_zeros((), dtype=torch.float32), torch.empty_like(x), torch.zeros_like(weight)
+        total, x_grad = x.new_zeros((), dtype=torch.float32), torch.empty_like(x)
+        weight_grad = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None  # a frozen head needs none
         for chunk, wanted, chunk_grad in zip(x.split(rows), targets.split(rows), x_grad.split(rows), strict=True):
             scores = linear(chunk, weight).float()
             torch.log_softmax(scores, 1, out=scores)  # all in place: many large temporaries would fragment the heap
@@ -28,13 +29,14 @@ class ChunkedLoss(torch.autograd.Function):
             counts = (wanted != IGNORE).float()[:, None]
             grad = scores.exp_().mul_(counts).scatter_add_(1, wanted.clamp(min=0)[:, None], -counts).to(x.dtype)
             chunk_grad.copy_(grad @ weight)
-            weight_grad += grad.T @ chunk
+            if weight_grad is not None:
+                weight_grad += grad.T @ chunk
             del scores, grad
         ctx.save_for_backward(x_grad, weight_grad)
         return total
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         x_grad, weight_grad = ctx.saved_tensors
-        return x_grad * scale, weight_grad * scale, None, None
+        return x_grad * scale, None if weight_grad is None else weight_grad * scale, None, None
