@@ -91,7 +91,7 @@ class MultiTokenPrediction(Objective):
             targets = F.pad(batch.targets, (0, ahead), value=IGNORE)[:, ahead:]
             if batch.documents is not None:
                 targets = targets.masked_fill(batch.documents.roll(-ahead, 1) != batch.documents, IGNORE)
-            shift = F.silu(layer(hidden.to(layer.weight.dtype)))  # a LoRA run's net may be in bf16
+            shift = F.silu(layer(hidden.to(next(layer.parameters()).dtype)))  # a LoRA run's net may be in bf16
             further.append(net.head.summed(hidden + shift.to(hidden.dtype), targets))
         plain = net.head.summed(hidden, batch.targets)
         return {"train_loss": plain, "multi_token_loss": self.weight * torch.stack(further).mean()}

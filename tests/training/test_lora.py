@@ -139,7 +139,7 @@ def test_a_base_that_no_file_holds_is_saved_whole(base):
 def test_a_plain_trainer(base):
     model = LanguageModel(zoo.load("base")[0], lora={"rank": 2}, warmup_steps=0)
     trainer = lightning.Trainer(max_steps=2, logger=False, enable_checkpointing=False, **QUIET)
-    trainer.fit(model, [(TOKENS, TOKENS)] * 2)
+    trainer.fit(model, torch.utils.data.DataLoader([(TOKENS[0], TOKENS[0])] * 2))
     trainer.save_checkpoint("own.ckpt")
     assert torch.equal(LanguageModel.load_from_checkpoint("own.ckpt").net(TOKENS), model.net(TOKENS))
 
