@@ -146,3 +146,11 @@ def test_a_plain_trainer(base):
 
 def test_it_needs_a_pretrained_model(fit):
     assert "--model.pretrained" in fit("run", "--model.lora.rank=8", status=1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_users_part_is_adapted_and_passes_the_checks(fit, dtype):
+    fit("base", f"--config={ROOT}/examples/gated_attention.yaml", "--trainer.max_steps=1")
+    assert "check" not in fit("run", *LORA, f"--model.lora.base_dtype={dtype}", "--trainer.max_steps=3")
+    assert any("gate" in key and value.any() for key, value in saved("run")["state_dict"].items() if key[-1] == "B")
+    assert_opens_as_trained("run", LanguageModel.load_from_checkpoint("run/checkpoints/last.ckpt").net.float())

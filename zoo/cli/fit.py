@@ -69,6 +69,8 @@ def _help(settings: Settings) -> str:
     }
     flags |= {"--model.schedule, .objective": "WarmupStableDecay and NextToken by default; chosen likewise."}
     flags |= {flag: text for flag, text in Config([]).help().items() if not flag.startswith("--trainer")}
+    flags["--model.lr_scales"] += " Likewise .decay_scales."
+    del flags["--model.decay_scales"]
     flags |= {"--seed_everything": "Decides the initial weights, the batches and dropout.", **_TRAINER_HELP}
     lines = [parser().format_usage(), f"{parser().description}\n"]
     lines += [f"  {flag:30}{text}" for flag, text in flags.items()]
