@@ -45,7 +45,6 @@ from zoo.io.loading import load
 from zoo.lab.checks import check
 from zoo.models.gpt import GPT
 from zoo.models.looped import LoopedGPT
-from zoo.models.lora import LoRA
 from zoo.models.ngram import NGramGPT
 from zoo.objectives import MultiTokenPrediction, NextToken, Objective
 from zoo.optim import optimizers as _optimizers  # noqa: F401 (it registers those of torch)
@@ -77,7 +76,6 @@ __all__ = [
     "LearnedPositions",
     "LinearRotaryPositions",
     "Llama3RotaryPositions",
-    "LoRA",
     "LoopedGPT",
     "Mamba2",
     "MixerBlock",

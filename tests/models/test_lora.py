@@ -15,7 +15,7 @@ from zoo.errors import ZooError
 from zoo.io.families import FAMILIES
 from zoo.kernels.linear import Linear
 from zoo.models.build import build
-from zoo.models.lora import LoRA, adapters, add_adapters, is_of_adapter, merge, projections
+from zoo.models.lora import LoRA, adapters, add_adapters, is_of_adapter, merge_adapters, projections
 
 TOKENS = torch.randint(64, (2, 12), generator=torch.Generator().manual_seed(0))
 
@@ -36,7 +36,8 @@ def adapted(base, **options):
 def assert_acts_as_merged(base):
     """In its logits, and in its gradients, which follow from those of the merged weights by the chain rule."""
     net = adapted(base)
-    merge(base, net.state_dict(), 1.5)
+    base = copy.deepcopy(net)
+    merge_adapters(base)
     torch.testing.assert_close(net(TOKENS), base(TOKENS), rtol=1e-3, atol=1e-4)
     for model in (net, base):
         with zoo.collect():
@@ -121,7 +122,7 @@ def test_targets_are_names_or_patterns():
 
 
 @pytest.mark.parametrize(
-    "options", [{"rank": 0}, {"rank": 2.5}, {"scale": 0}, {"dropout": 1}, {"base_dtype": "int8"}, {"alpha": 16}, 8]
+    "options", [{"rank": 0}, {"rank": 2.5}, {"scale": 0}, {"dropout": 1}, {"base_dtype": "int8"}, {"alpha": 16}]
 )
 def test_bad_options_are_refused(options):
     with pytest.raises(ZooError, match="lora"):

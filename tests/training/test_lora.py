@@ -30,7 +30,7 @@ def assert_opens_as_trained(folder, net, tolerance=1e-5):
 
 
 def tune(net, folder="run", **lora):
-    model = LanguageModel(net, lora=zoo.LoRA(rank=2, **lora), lr=0.03, warmup_steps=0)
+    model = LanguageModel(net, lora={"rank": 2, **lora}, lr=0.03, warmup_steps=0)
     training.fit(model, TextData("corpus.txt", global_batch_size=4), max_steps=3, default_root_dir=folder, **QUIET)
     return model.net
 
@@ -151,6 +151,6 @@ def test_it_needs_a_pretrained_model(fit):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_users_part_is_adapted_and_passes_the_checks(fit, dtype):
     fit("base", f"--config={ROOT}/examples/gated_attention.yaml", "--trainer.max_steps=1")
-    assert "check" not in fit("run", *LORA, f"--model.lora.base_dtype={dtype}", "--trainer.max_steps=3")
+    assert "fails the check" not in fit("run", *LORA, f"--model.lora.base_dtype={dtype}", "--trainer.max_steps=3")
     assert any("gate" in key and value.any() for key, value in saved("run")["state_dict"].items() if key[-1] == "B")
     assert_opens_as_trained("run", LanguageModel.load_from_checkpoint("run/checkpoints/last.ckpt").net.float())

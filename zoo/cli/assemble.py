@@ -15,6 +15,7 @@ from zoo.io.dtypes import float_dtype
 from zoo.io.loading import load
 from zoo.lab.checks import CHECKS, Reach, require_trainable
 from zoo.models.build import build, build_with_weights
+from zoo.models.lora import LoRA
 from zoo.registry import Description, flatten
 from zoo.training.datamodule import TextData
 from zoo.training.experiment import ORIGIN, RULES, TRAINER_KEYS, differences
@@ -38,7 +39,7 @@ def assemble(settings: Settings, compared: bool = False) -> tuple[Job, str]:
 
     if chosen.model.pretrained:
         net, data, description = _from_pretrained(config, layers)
-    elif chosen.model.lora and not saved:
+    elif chosen.model.lora is not None and not saved:
         raise ZooError("LoRA tunes a pretrained model. Name one with --model.pretrained.")
     else:
         net, data, description = _from_scratch(config, layers, saved)
@@ -118,7 +119,7 @@ def _from_scratch(config: Config, settings: list[Setting], saved: checkpoint.Che
 
 def _from_pretrained(config: Config, settings: list[Setting]) -> _Start:
     model = config.config.model
-    dtype = model.lora.base_dtype if model.lora else None
+    dtype = LoRA.of(model.lora or {}).base_dtype
     net, tokenizer, description = _pretrained(model.pretrained, settings, dtype or "float32")
     options = config.section("data")
     if options["tokenizer"] is not None:

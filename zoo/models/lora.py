@@ -18,16 +18,17 @@ from zoo.errors import ZooError, require_choice, require_positive, require_withi
 from zoo.kernels.linear import Linear
 from zoo.models.declarations import parameter_kinds
 from zoo.registry import is_built_in
+from zoo.values import coerce_arguments
 
 SUFFIX = "_lora"
 
 
 @dataclass
 class LoRA:
-    """Trains low-rank adapters, and leaves the model's own weights frozen.
+    """The options of a LanguageModel's `lora`.
 
     Example:
-        model = LanguageModel(net, lora=zoo.LoRA(rank=8), optimizer="adamw", lr=1e-3)
+        model = LanguageModel(net, lora={"rank": 8}, lr=1e-3)
 
     Args:
         rank: The rank of each projection's update.
@@ -44,25 +45,20 @@ class LoRA:
     base_dtype: Literal["float32", "bfloat16"] | None = None
 
     def __post_init__(self) -> None:
-        if type(self.rank) is not int or self.rank < 1:
-            raise ZooError(f"lora.rank must be a whole number from 1 up, but is {self.rank!r}.")
-        require_positive(**{"lora.scale": self.scale})
-        require_within(0, 1, **{"lora.dropout": self.dropout})
-        if self.base_dtype is not None:
-            require_choice("lora.base_dtype", self.base_dtype, ("float32", "bfloat16"))
+        require_positive(rank=self.rank, scale=self.scale)
+        require_within(0, 1, dropout=self.dropout)
         if self.targets is not None:
             names = self.targets.split(",") if isinstance(self.targets, str) else self.targets
             self.targets = [name.strip() for name in names]
 
     @classmethod
-    def of(cls, options: Any) -> "LoRA":
-        """From a LoRA, or from its options as a config or a checkpoint holds them."""
-        options = options if isinstance(options, Mapping) else getattr(options, "__dict__", None)
-        if options is None:
-            raise ZooError("lora takes its options, as in zoo.LoRA(rank=8).")
+    def of(cls, options: Mapping[str, Any]) -> "LoRA":
         for name in options:
             require_choice("An option of lora", name, [field.name for field in fields(cls)])
-        return cls(**options)
+        try:
+            return cls(**coerce_arguments(cls.__init__, options))
+        except ZooError as error:
+            raise ZooError(f"lora.{error}") from None
 
 
 class Adapter(nn.Module):
@@ -187,3 +183,13 @@ def merge(net: nn.Module, weights: Mapping[str, Tensor], scale: float) -> None:
         weight, A, B = net.get_parameter(name), weights[f"{name}{SUFFIX}.A"], weights[f"{name}{SUFFIX}.B"]
         update = B.double() @ A.double()  # in float64, so that every machine rounds to the same weights
         weight.copy_(update.mul_(scale).add_(weight).float())
+
+
+def merge_adapters(net: nn.Module) -> None:
+    """Make an adapted net a plain one that computes the same, and whose weights all train."""
+    for layer, name, adapter in list(adapters(net)):
+        delattr(layer, name + SUFFIX)
+        merge(layer, adapter.state_dict(prefix=f"{name}{SUFFIX}."), adapter.scale)
+        if isinstance(layer, AdaptedLinear):
+            layer.__class__ = Linear  # type: ignore[assignment]
+    net.requires_grad_(True)

@@ -77,7 +77,7 @@ class LanguageModel(internals.QuickModule):
         lr_scales: dict[str, float] | None = None,
         decay_scales: dict[str, float] | None = None,
         frozen: list[str] | None = None,
-        lora: LoRA | None = None,
+        lora: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         require_positive(lr=lr, muon_lr=muon_lr, embedding_lr=embedding_lr)
@@ -87,15 +87,15 @@ class LanguageModel(internals.QuickModule):
         self.save_hyperparameters(ignore="net")
         self.hparams.update(coerce_arguments(LanguageModel.__init__, self.hparams))
         recipe.make_plain(self.hparams, optimizer=optimizer, schedule=schedule, objective=objective)
-        lora = None if lora is None else LoRA.of(lora)
-        self.hparams["lora"] = lora and asdict(lora)
+        adapters = None if lora is None else LoRA.of(self.hparams["lora"])
+        self.hparams["lora"] = adapters and asdict(adapters)  # with every default filled in
         self._hparams_initial = copy.deepcopy(self.hparams)  # what the loggers get
 
         require_no_adapters(net)
         self.net = net.train()
         self.origin = _fingerprint(net) if getattr(net, "is_pretrained", False) else None
         self.base_fingerprint: str | None = None
-        self.lora_base = adapting.adapt(self, lora) if lora else None
+        self.lora_base = adapting.adapt(self, adapters) if adapters else None
         self.objective = make(Objective, objective, *recipe.objective_sizes(net))
         self.schedule = make(Schedule, schedule, **{name: self.hparams[name] for name in Schedule.supplied})
         self.score = Score()

@@ -15,6 +15,7 @@ from zoo.components.terms import collect
 from zoo.errors import ZooError
 from zoo.lab.checks.memory import Memory
 from zoo.lab.checks.noise import FixedNoise, dropout_rates_at_zero, reseed, shake
+from zoo.models.lora import adapters, merge_adapters
 
 SHORT, MEDIUM, LONG = 8, 96, 1024  # tokens. In a short input, one token weighs more in any average over time.
 EXACT, ROUNDING = 1e-5, 2e-4  # of the largest logit: for the same computation, and for one in another order
@@ -197,6 +198,8 @@ class Probe:
 def _prepared(original: Decoder, roughly: tuple[type, ...]) -> tuple[Decoder, Memory]:
     try:
         net = copy.deepcopy(original).float().cpu().eval()
+        if any(adapters(net)):  # the checks are of the parts, and rebuild the net from its description
+            merge_adapters(net)
     except (RuntimeError, TypeError) as error:
         raise ZooError(f"The model cannot be checked, since copy.deepcopy fails on it: {error!s:.200}") from None
     if hasattr(net, "activation_checkpointing"):  # one check turns it on
