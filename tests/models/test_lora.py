@@ -122,7 +122,7 @@ def test_targets_are_names_or_patterns():
 
 
 @pytest.mark.parametrize(
-    "options", [{"rank": 0}, {"rank": 2.5}, {"scale": 0}, {"dropout": 1}, {"base_dtype": "int8"}, {"alpha": 16}]
+    "options", [{"rank": 0}, {"rank": 2.5}, {"scale": "x"}, {"dropout": 1}, {"base_dtype": "int8"}, {"alpha": 16}]
 )
 def test_bad_options_are_refused(options):
     with pytest.raises(ZooError, match="lora"):

@@ -45,11 +45,16 @@ class LoRA:
     base_dtype: Literal["float32", "bfloat16"] | None = None
 
     def __post_init__(self) -> None:
+        for name, kind in (("rank", int), ("scale", int | float), ("dropout", int | float)):
+            if not isinstance(value := getattr(self, name), kind) or isinstance(value, bool):
+                raise ZooError(f"{name} must be a {'whole number' if kind is int else 'number'}, not {value!r}.")
         require_positive(rank=self.rank, scale=self.scale)
         require_within(0, 1, dropout=self.dropout)
+        if self.base_dtype is not None:
+            require_choice("base_dtype", self.base_dtype, ("float32", "bfloat16"))
         if self.targets is not None:
-            names = self.targets.split(",") if isinstance(self.targets, str) else self.targets
-            self.targets = [name.strip() for name in names]
+            names = self.targets if isinstance(self.targets, list) else str(self.targets).split(",")
+            self.targets = [str(name).strip() for name in names]
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "LoRA":
