@@ -13,10 +13,8 @@ from torch import Tensor, nn
 
 from zoo.components.context import Context
 from zoo.errors import ZooError
+from zoo.kernels.attention import ScoreMod as ScoreMod
 from zoo.registry import Description, Part, describe, is_built_in, options
-
-# (score, head, q_position, k_position) -> score, elementwise over tensors that broadcast
-ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 _thread = threading.local()  # `context` is that of the block that is running
 

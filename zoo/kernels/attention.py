@@ -1,10 +1,16 @@
-"""The choice of a fused kernel for attention."""
+"""Attention over all queries and keys at once: on a fused kernel, or with its scores written out."""
+
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from zoo.kernels import short_attention
+from zoo.kernels.masks import Mask
+
+# (score, head, q_position, k_position) -> score, elementwise over tensors that broadcast
+ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 def fused_attention(
@@ -22,3 +28,27 @@ def fused_attention(
         k, v = (part.repeat_interleave(q.size(1) // part.size(1), 1) for part in (k, v))
         grouped = False
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=grouped)
+
+
+def dense_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask,
+    scale: float | None,
+    score_mods: Sequence[ScoreMod],
+    sinks: Tensor | None,
+) -> Tensor:
+    """The plain path, which the others must equal. Its memory grows with n_queries x n_keys."""
+    if not score_mods and sinks is None:  # the fused kernel can neither change scores nor add sinks
+        return fused_attention(q, k, v, mask.dense(), False, scale)
+    n_heads, n_queries, head_dim = q.shape[1:]
+    k, v = (part.repeat_interleave(n_heads // part.size(1), 1) for part in (k, v))
+    scores = (q @ k.mT).to(torch.promote_types(q.dtype, torch.float32)) * (head_dim**-0.5 if scale is None else scale)
+    head = torch.arange(n_heads, device=q.device).view(1, -1, 1, 1)
+    for score_mod in score_mods:
+        scores = score_mod(scores, head, mask.queries.position[:, None, :, None], mask.keys.position[:, None, None, :])
+    scores = torch.where(mask.dense(), scores, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(1, -1, 1, 1).expand(len(q), -1, n_queries, 1)], -1)
+    return scores.softmax(-1)[..., : k.size(2)].to(v.dtype) @ v
