@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from benchmarks import block, decode, loss_memory, mixers, overhead, presets, startup
+from benchmarks import block, compare, decode, loss_memory, mixers, overhead, presets, startup
 from benchmarks.table import show
 
 rows = []
@@ -17,4 +17,6 @@ else:
 for benchmark in (block, mixers, decode, overhead, loss_memory, startup):
     print(f"Running {benchmark.__name__}", file=sys.stderr)
     rows += benchmark.measure()
+print("Running benchmarks.compare, which takes about 6 minutes", file=sys.stderr)
+rows += compare.measure(*sys.argv[1:2])
 show(rows)

@@ -1,85 +1,60 @@
 """`zoo compare`."""
 
 import itertools
-import math
-from collections.abc import Iterator
+from argparse import Namespace
+from contextlib import ExitStack
 from pathlib import Path
 
 from zoo.cli.arguments import Parser
-from zoo.cli.assemble import assemble
-from zoo.cli.settings import Settings, split_values
-from zoo.errors import Interrupted, ZooError, require_positive
-from zoo.lab.comparison import Variant, train_all
-from zoo.lab.report import write_report
-
-_OURS = ("seed_everything", "trainer.default_root_dir", "ckpt_path", "trainer.fast_dev_run", "print_config")
+from zoo.errors import ZooError, require_positive
+from zoo.files import locked
+from zoo.lab.workers import preload
 
 
 def parser() -> Parser:
-    example = "zoo compare tiny_gpt.yaml --vary model.net.block.mlp=MLP,SwiGLU --seeds 3 --out mlps"
+    example = "zoo compare tiny_gpt.yaml --vary model.net.block.mlp=MLP,SwiGLU --tune --equal flops --out mlps"
     parser = Parser("compare", "CONFIG [CONFIG ...] --out FOLDER [options of zoo fit]", example)
-    parser.add_argument("--out", required=True, metavar="FOLDER", help="holds the runs and the report")
-    parser.add_argument("--seeds", type=int, default=3, metavar="N", help="runs per variant; 3 by default")
-    parser.add_argument("--vary", action="append", default=[], metavar="KEY=A,B", help="a variant for each value")
+    add = parser.add_argument
+    add("--out", required=True, metavar="FOLDER", help="holds the runs and the report")
+    add("--seeds", type=int, default=3, metavar="N", help="runs per variant; 3 by default")
+    add("--vary", action="append", default=[], metavar="KEY=A,B", help="a variant for each value")
+    add("--tune", action="store_true", help="first find each variant's best rates")
+    add("--equal", choices=("tokens", "flops", "seconds"), help="give each variant the baseline's cost")
+    add("--ladder", type=int, default=1, metavar="N", help="compare at N sizes, each about twice the one before")
+    add("--workers", type=int, metavar="N", help="runs at once; by default one per GPU, or per core for small models")
     parser.epilog = "The first variant is the baseline. After an interruption, the same command goes on."
     return parser
 
 
 def main(argv: list[str]) -> None:
     args, rest = parser().parse_known_args(argv)
+    require_positive(**{"--seeds": args.seeds, "--ladder": args.ladder, "--workers": args.workers})
     configs = list(itertools.takewhile(lambda word: not word.startswith("-"), rest))
     shared = rest[len(configs) :] + [word for plugin in args.plugin for word in ("--plugin", plugin)]
-    require_positive(**{"--seeds": args.seeds})
-    choices = list(_choices(configs, args.vary))
-    if len(choices) < 2:
+    preload("zoo.cli.variants", "zoo.lab.comparison.schedule", "torch._dynamo", "matplotlib.backends.backend_agg")
+    _compare(configs, shared, args)
+
+
+def _compare(configs: list[str], shared: list[str], args: Namespace) -> None:
+    # These take seconds to import, which the workers' server now spends on its own imports.
+    from zoo.cli.variants import assemble_run, candidates, prepare_rungs
+    from zoo.lab.comparison.report import write_report
+    from zoo.lab.comparison.schedule import Comparison, choose_workers
+
+    given = list(candidates(configs, args.vary, shared))
+    if len(given) < 2:
         raise ZooError("Give two or more configs, or one config and --vary KEY=A,B. See `zoo compare --help`.")
+    out = Path(args.out).expanduser()
+    rungs = prepare_rungs(given, args.ladder, out)
+    variants = [variant for rung in rungs for variant in rung]
+    workers = choose_workers(variants, args.workers, n_runs=args.seeds * len(variants))
+    comparison = Comparison(rungs, out, args.seeds, args.tune, args.equal, workers, assemble_run)
 
-    out, variants = Path(args.out), []
-    for number, (name, config, flags) in enumerate(choices, start=1):
-        print(f"Checking {name}", flush=True)
+    out.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
         try:
-            variants.append(_prepare(name, ["--config", config, *shared, *flags], out, number, args.seeds))
-        except ZooError as error:
-            raise ZooError(f"{name}: {error}".replace("another --trainer.default_root_dir", "another --out")) from None
-        if variants[-1].val_text != variants[0].val_text:
-            raise ZooError(f"{name} and {variants[0].name} have different validation text, so they do not compare.")
-    if stop := train_all(variants):
-        raise Interrupted(stop, "Stopped. The same command goes on from here.")
-    print(f"\n{write_report(variants, out)}\nWrote results.csv, report.md and curves.png in {out}")
-
-
-def _choices(configs: list[str], varied: list[str]) -> Iterator[tuple[str, str, list[str]]]:
-    """Each variant's name, config and own flags."""
-    stems = [Path(config).stem for config in configs]
-    for config, stem in zip(configs, stems, strict=True):
-        for values in itertools.product(*map(_values, varied)):
-            label = [stem if stems.count(stem) == 1 else config] if len(configs) > 1 else []
-            label += [f"{key.rpartition('.')[2]}={value}" for key, value in values]
-            yield " ".join(label), config, [f"--{key}={value}" for key, value in values]
-
-
-def _values(varied: str) -> list[tuple[str, str]]:
-    """`key=a,{b: 1, c: 2}` as (key, text) pairs."""
-    key, _, listed = varied.lstrip("-").partition("=")
-    if not (values := split_values(listed)):
-        raise ZooError(f"--vary {varied} names no values. Write it as --vary model.lr=0.001,0.003.")
-    return [(key, value) for value in values]
-
-
-def _prepare(name: str, argv: list[str], out: Path, number: int, n_seeds: int) -> Variant:
-    """Do all that `zoo fit` would do before training, for every seed's folder, the checks of the model included."""
-    for setting in Settings(argv):
-        if setting.key in _OURS and not setting.source:
-            raise ZooError(f"zoo compare does not take --{setting.key}. It has --seeds and --out.")
-    variant = Variant(name, argv, [out / "runs" / f"variant{number}-seed{seed}" for seed in range(n_seeds)])
-    for seed in range(n_seeds):
-        job, _ = assemble(Settings(variant.arguments(seed)), compared=True)
-        variant.finished.append(job.finished)
-    if job.trainer.limit_val_batches != 1.0 or type(job.trainer.limit_val_batches) is int:
-        raise ZooError("Scores must cover the whole validation split. Leave trainer.limit_val_batches out.")
-    for note in job.run.notes:
-        print(note)
-    if "val_check_interval" not in job.config["trainer"]:  # a curve needs more points than the last
-        variant.argv.append(f"--trainer.val_check_interval={math.ceil(job.run.max_steps / 4)}")
-    variant.describe(job)
-    return variant
+            stack.enter_context(locked(out / ".lock", wait=False))
+        except TimeoutError:
+            raise ZooError(f"Another comparison is using {out}. Wait for it, or pass another --out.") from None
+        comparison.run()
+        print(f"\n{write_report(comparison)}\n\nWrote report.md, results.csv and the plots in {out}")

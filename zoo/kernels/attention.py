@@ -12,6 +12,8 @@ from zoo.kernels.masks import Mask
 # (score, head, q_position, k_position) -> score, elementwise over tensors that broadcast
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
+CPU_KERNEL = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # as a FLOP counter sees it
+
 
 def fused_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None

@@ -1,11 +1,18 @@
 """What a model costs to run."""
 
-from torch import nn
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
 
+import torch
+from torch import Size, nn
+
+from zoo.components.cache import KVCache
 from zoo.components.experts import MixtureOfExperts
-from zoo.components.roles import Attention
+from zoo.components.roles import Attention, Decoder, accepts
+from zoo.kernels.attention import CPU_KERNEL
 from zoo.models.gpt import GPT
-from zoo.registry import Part
+from zoo.registry import Part, is_built_in
 
 
 def parameter_counts(net: nn.Module) -> tuple[int, int]:
@@ -17,7 +24,7 @@ def parameter_counts(net: nn.Module) -> tuple[int, int]:
 def flops_per_token(net: nn.Module, seq_len: int) -> float:
     """Forward and backward, counted as in the PaLM paper: 6 per weight, and attention as if it had no mask.
 
-    A part that implements `flops` is taken at its word.
+    A part that implements `flops` is taken at its word. This runs nothing, so it suits a model of any size.
     """
     if not isinstance(net, GPT):
         return 3 * forward_flops(net, seq_len, d_model=0)
@@ -28,6 +35,74 @@ def flops_per_token(net: nn.Module, seq_len: int) -> float:
 def forward_flops(module: nn.Module, seq_len: int, d_model: int) -> float:
     if isinstance(module, Part) and (stated := module.flops(seq_len)) is not None:
         return stated
+    if isinstance(module, nn.Embedding):  # a look-up multiplies nothing
+        return 0
     own = 2 * sum(parameter.numel() for parameter in module.parameters(recurse=False))
     scores = 4 * d_model * seq_len if isinstance(module, Attention) else 0
     return own + scores + sum(forward_flops(child, seq_len, d_model) for child in module.children())
+
+
+def traced_flops_per_token(net: nn.Module, seq_len: int, forward: Callable[[], object]) -> float:
+    """By the convention of `flops_per_token`, but from torch's count of what `forward` does with one sequence.
+
+    It so also covers what the weights do not show: a layer that is applied twice, or an objective's further heads.
+    A part that states its own `flops` is still taken at its word.
+    """
+    from torch.utils.flop_counter import FlopCounterMode  # slow to import
+
+    counter = FlopCounterMode(display=False, custom_mapping={CPU_KERNEL: _attention_flops})
+    corrections: list[float] = []
+
+    def before(part: Part, args: Any) -> None:
+        corrections.append(counter.get_total_flops() + seq_len * (part.flops(seq_len) or 0))
+
+    def after(part: Part, args: Any, output: Any) -> None:
+        corrections.append(-counter.get_total_flops())
+
+    with ExitStack() as hooks, torch.no_grad(), counter:
+        for part in set(_stating_parts(net, seq_len)):
+            hooks.enter_context(part.register_forward_pre_hook(before))
+            hooks.enter_context(part.register_forward_hook(after))
+        forward()
+    return 3 * (counter.get_total_flops() + sum(corrections)) / seq_len
+
+
+def unstated_parts(module: nn.Module, seq_len: int) -> set[str]:
+    """The user's parts that state no `flops`. Of these, torch counts only products, convolutions and attention."""
+    if _states_flops(module, seq_len):
+        return set()
+    own = {type(module).__name__} if isinstance(module, Part) and not is_built_in(type(module)) else set()
+    return own.union(*(unstated_parts(child, seq_len) for child in module.children()))
+
+
+def _stating_parts(module: nn.Module, seq_len: int) -> Iterator[nn.Module]:
+    """The outermost parts that state their `flops`."""
+    if _states_flops(module, seq_len):
+        yield module
+    else:
+        for child in module.children():
+            yield from _stating_parts(child, seq_len)
+
+
+def _states_flops(module: nn.Module, seq_len: int) -> bool:
+    """A method that the user's class only inherits knows nothing of what that class adds."""
+    is_own = is_built_in(type(module)) or "flops" in vars(type(module))
+    return isinstance(module, Part) and is_own and module.flops(seq_len) is not None
+
+
+def _attention_flops(q: Size, k: Size, v: Size, *_: Any, **__: Any) -> int:
+    """Torch's counter has no formula for the CPU's fused attention, and would count it as free."""
+    batch, heads, n_queries, head_dim = q
+    return 2 * batch * heads * n_queries * k[2] * (head_dim + v[3])
+
+
+@torch.no_grad()
+def cache_bytes(net: Decoder) -> tuple[int, int] | None:
+    """What one sequence's cache takes for each token, and whatever its length. None for a model that takes no cache."""
+    if not accepts(net, "cache"):
+        return None
+    one, two = KVCache(1), KVCache(2)
+    for cache in (one, two):
+        net(torch.zeros(1, 1, dtype=torch.int64), cache=cache)
+    per_token = two.nbytes - one.nbytes
+    return per_token, one.nbytes - per_token

@@ -19,7 +19,7 @@ def plan_run(
     given = None if ckpt_path in (None, "last") else Path(str(ckpt_path))
     if folder is None and given and (given.parent.parent / "run.json").exists():
         folder = str(given.parent.parent)
-    if folder is None and home and (record := _stored(Path(home))):
+    if folder is None and home and (record := stored_record(Path(home))):
         folder = home if _is_same(record, experiment) and record["max_steps"] <= max_steps else None
     run = Run(Path(folder).expanduser(), experiment, max_steps) if folder else _default(name, experiment, max_steps)
     run.plan(given)
@@ -33,7 +33,7 @@ def plan_run(
 def _default(name: str, experiment: Experiment, max_steps: int) -> Run:
     """Folders are told apart by what they hold, since a name's hash may date from a release with fewer options."""
     folders = [folder for folder in sorted(Path("runs").glob("*-*")) if _DEFAULT_NAME.fullmatch(folder.name)]
-    records = {folder: record for folder in folders if (record := _stored(folder))}
+    records = {folder: record for folder in folders if (record := stored_record(folder))}
     same = {folder: record["max_steps"] for folder, record in records.items() if _is_same(record, experiment)}
     for folder, planned in same.items():
         if planned == max_steps:
@@ -64,7 +64,7 @@ def _is_same(record: Settings, experiment: Experiment) -> bool:
     return not experiment.changes(record["identity"]) or is_misread_run(record["identity"], experiment)
 
 
-def _stored(folder: Path) -> Settings:
+def stored_record(folder: Path) -> Settings:
     """What a folder says of its run: in run.json or, if that is lost, in a checkpoint."""
     with suppress(ZooError, OSError):
         if record := read_record(folder):

@@ -1,0 +1,111 @@
+"""One run of a variant, and what a worker does with it."""
+
+import importlib.util
+import math
+import sys
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from zoo.errors import Diverged, ZooError
+from zoo.files import write_json, write_text
+from zoo.lab.comparison import tuning
+from zoo.lab.comparison.variant import Assemble, Outcome, Variant, conditions_of
+from zoo.training.experiment import Experiment, Settings, differences
+from zoo.training.fitting import Job
+from zoo.training.folder import OtherExperiment
+
+PLAN = "comparison.json"  # in a run's folder: the length and the conditions that it began with
+DIVERGED = "diverged.txt"
+
+
+@dataclass
+class Trial:
+    variant: Variant
+    seed: int
+    doublings: int = 0  # of the rates
+    folder: Path = Path()  # `RunFolders` finds it
+
+    def __str__(self) -> str:
+        if self.is_tuning:
+            return f"{self.variant.name}, rates x {2.0**self.doublings:g}"
+        return f"{self.variant.name}, seed {self.seed}"
+
+    @property
+    def is_tuning(self) -> bool:
+        return self.seed == tuning.SEED
+
+    @property
+    def folder_name(self) -> str:
+        return self.variant.label + (f"-x{2.0**self.doublings:g}" if self.is_tuning else f"-seed{self.seed}")
+
+    @property
+    def experiment(self) -> Experiment:
+        base, own = self.variant.experiment, self._own_settings
+        return replace(base, identity=base.identity | own, released_identity=base.released_identity | own)
+
+    @property
+    def plan(self) -> Settings:
+        return {"trainer.max_steps": self.variant.steps} | self.variant.conditions
+
+    @property
+    def arguments(self) -> list[str]:
+        """Those of the `zoo fit` that this run equals."""
+        variant = self.variant
+        flags = self._own_settings | length(variant.steps) | {"trainer.default_root_dir": self.folder}
+        if not self.is_tuning and not has_own_validations(variant):  # a curve needs more points than the last
+            flags["trainer.val_check_interval"] = math.ceil(variant.steps / 4)
+        return [*variant.argv, *as_flags(flags)]
+
+    @property
+    def _own_settings(self) -> Settings:
+        return {"seed_everything": self.seed} | self.variant.rates(self.doublings)
+
+
+def has_own_validations(variant: Variant) -> bool:
+    return any(variant.config["trainer"].get(name) for name in ("val_check_interval", "check_val_every_n_epoch"))
+
+
+def length(steps: int) -> Settings:
+    return {"trainer.max_steps": steps, "trainer.max_epochs": -1}
+
+
+def as_flags(settings: Settings) -> list[str]:
+    return [f"--{key}={value}" for key, value in settings.items()]
+
+
+def assemble_in_worker(assemble: Assemble, arguments: list[str]) -> tuple[Job, str]:
+    warnings.simplefilter("ignore")  # every run would repeat them
+    # On several devices, Lightning starts the other ranks by repeating what it takes for this process's command.
+    sys.modules["__main__"].__spec__ = importlib.util.find_spec("zoo.__main__")
+    sys.argv[1:] = ["fit", *arguments]
+    return assemble(arguments)
+
+
+def train(assemble: Assemble, trial: Trial) -> Outcome:
+    """Train the run, or what is left of it."""
+    folder = trial.folder
+    try:
+        job, config = assemble_in_worker(assemble, trial.arguments)
+    except OtherExperiment:
+        raise _edited("Its code, text or config") from None
+    except ZooError as error:
+        raise ZooError(f"{error}\nDelete {folder} to train that run afresh." if folder.exists() else error) from None
+    expected = trial.experiment.identity | trial.variant.conditions
+    if changed := differences(expected, job.run.experiment.identity | conditions_of(job, config)):
+        raise _edited(changed[0])
+
+    if job.finished:  # its metrics.csv may be cut or lost, and the checkpoint has a copy
+        job.history.write(folder / "metrics.csv")
+    else:
+        write_json(folder / PLAN, trial.plan)
+    try:
+        job.train(config)
+    except Diverged as error:
+        write_text(folder / DIVERGED, f"{error}\n")
+        return Outcome(folder, None)
+    return Outcome(folder, job.history.rows)
+
+
+def _edited(what: str) -> ZooError:
+    return ZooError(f"{what} changed while the comparison ran. The same command compares what is there now.")

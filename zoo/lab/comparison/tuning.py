@@ -1,0 +1,40 @@
+"""The search for a variant's best rates."""
+
+import math
+from dataclasses import dataclass, field
+
+from zoo.lab.statistics import Choice
+
+SEED = 1_000_000_000  # no verdict uses it
+MAX_DOUBLINGS = 12
+
+
+@dataclass
+class RateSearch:
+    """A grid of factors on the rates, counted in doublings, which grows until the best is inside it."""
+
+    scores: dict[int, float] = field(default_factory=dict)  # infinite for a run that diverged
+
+    @property
+    def best(self) -> int:
+        """Rates too low to move the loss tie, so the highest wins. If all diverged, the lowest does."""
+        lowest = min(self.scores.values())
+        tied = [doublings for doublings, score in self.scores.items() if score == lowest]
+        return min(tied) if lowest == math.inf else max(tied)
+
+    def wanted(self) -> list[int]:
+        """The points to try next. The best needs two below it, since rates far too high have dips that are luck."""
+        near = [self.best - 2, self.best - 1, self.best + 1] if self.scores else [-1, 0, 1]
+        return [point for point in near if point not in self.scores and abs(point) <= MAX_DOUBLINGS]
+
+    @property
+    def is_inside(self) -> bool:
+        return abs(self.best) < MAX_DOUBLINGS
+
+    @property
+    def choice(self) -> Choice:
+        best, runner_up = sorted(self.scores.values())[:2]
+        below, above = (self.scores.get(self.best + side, math.inf) - best for side in (-1, 1))
+        if not 0 < below + above < math.inf:
+            return Choice(runner_up - best)
+        return Choice(runner_up - best, (below - above) ** 2 / (8 * (below + above)))  # the dip of their parabola
