@@ -25,7 +25,12 @@ model:
           top_k: 3
           d_expert: 40
           d_shared: 40  # an expert that every token uses
-          router: {class_path: SigmoidRouter, n_groups: 4, top_groups: 2, scale: 2.5}
+          router:
+            class_path: SigmoidRouter
+            n_groups: 4
+            top_groups: 2
+            scale: 2.5
+            bias_rate: 0.01  # ten times the paper's, for so short a run
   muon_lr: 0.03
   lr: 0.006
   momentum: 0.9
