@@ -9,8 +9,10 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2
 
+# This goes last: the eval extra slows the start of every process, and so of the other tests.
 test-hub: .venv/installed-dev
-	$(BIN)/pytest -m hub
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[eval,bench]'
+	$(BIN)/pytest -m 'hub or harness'
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -13,6 +13,7 @@ from zoo.hardware import is_out_of_memory
 COMMANDS = {
     "fit": "Train a model, or resume its run.",
     "validate": "Score a model on text.",
+    "eval": "Score a model on tasks of lm-evaluation-harness.",
     "generate": "Continue a prompt.",
     "export": "Write a model as a Hugging Face folder.",
     "list": "Show the parts, models and presets.",

@@ -26,6 +26,11 @@ def add_generation_flags(parser: Parser) -> None:
     add("--seed", type=int, metavar="N", help="makes sampling repeatable")
     add("--stop", action="append", default=[], metavar="TEXT", help="end before this text; may be repeated")
     add("--special_tokens", action="store_true", help="read markers such as <|im_start|> in the prompt as tokens")
+    add_device_flags(parser)
+
+
+def add_device_flags(parser: Parser) -> None:
+    add = parser.add_argument
     add("--device", metavar="D", help="cpu, cuda, cuda:1 or mps; by default the best present")
     add("--dtype", default="float32", metavar="T", help="float32 (the default), bfloat16 or float16")
 
