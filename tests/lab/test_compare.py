@@ -5,9 +5,11 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import zoo.cli.compare
@@ -15,6 +17,7 @@ from tests.helpers import ROOT, ZOO, assert_identical, finish, metrics, snapshot
 from zoo.errors import ZooError
 from zoo.lab.comparison import plots, timing
 from zoo.lab.comparison.ladder import widened
+from zoo.lab.comparison.schedule import choose_workers
 from zoo.lab.tables import escaped
 from zoo.lab.workers import Workers
 from zoo.training import fitting
@@ -163,6 +166,29 @@ def test_a_cut_metrics_file_is_restored(compare):
         file.write_text(damaged)
         compare(*argv)
         assert (file.read_text(), column("val_bpb_mean")) == (whole, scores)
+
+
+def test_runs_that_stop_early_stay_finished(compare):
+    stopper = "{class_path: EarlyStopping, init_args: {monitor: val_loss, stopping_threshold: 100}}"
+    argv = ["tiny.yaml", "--vary=model.lr=0.01,0.01", "--seeds=1", "--trainer.val_check_interval=null"]
+    for _ in range(2):
+        assert "stopped before max_steps" in compare(*argv, f"--trainer.callbacks=[{stopper}]")
+        assert column("tokens") == ["384", "384"]
+        Path("out/timings.json").write_text('{"a": {"b": "text"}}')
+
+
+def test_one_worker_for_each_gpu_or_core(monkeypatch):
+    def variant(accelerator, flops=1e9):
+        conditions = {"trainer.accelerator": accelerator, "trainer.devices": 1}
+        return [SimpleNamespace(conditions=conditions, cost=SimpleNamespace(flops_per_step=flops, parameters=1000))]
+
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    assert choose_workers(variant("cuda"), None, n_runs=24) == Workers(2, 4, ("3", "5"))
+    assert choose_workers(variant("cpu"), None, n_runs=24) == Workers(8, 1)
+    assert choose_workers(variant("cpu"), None, n_runs=2) == choose_workers(variant("cpu"), 2, 24) == Workers(2, 4)
+    assert choose_workers(variant("cpu", flops=1e13), None, n_runs=24) == Workers(1, 8)
 
 
 def test_equal_budgets_keep_a_whole_schedule(compare):

@@ -23,6 +23,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import torch
 
 from zoo.errors import Interrupted, ZooError
+from zoo.hardware import is_out_of_memory
 
 J = TypeVar("J")
 R = TypeVar("R")
@@ -175,8 +176,9 @@ def _work(function: Callable[[J], R], job: J, environment: dict[str, str], threa
         reply = "signal", stop.status - 128
     except (ZooError, OSError) as error:
         reply = "error", str(error)
-    except Exception:
-        reply = "error", traceback.format_exc().strip()
+    except Exception as error:
+        advice = "Out of memory. Use fewer workers, or a smaller model, batch or context."
+        reply = "error", advice if is_out_of_memory(error) else traceback.format_exc().strip()
     with suppress(BrokenPipeError):
         pipe.send(reply)
 

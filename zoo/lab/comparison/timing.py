@@ -4,12 +4,14 @@ The runs' own clocks cannot say: some had the machine to themselves, and some ar
 take turns at a few steps, with nothing beside them.
 """
 
+import math
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from zoo.data.store import fingerprint
 from zoo.errors import Diverged, ZooError
@@ -32,10 +34,7 @@ class _Turn:
 
 def time_steps(variants: list[Variant], assemble: Assemble, workers: Workers, rounds: int, file: Path) -> None:
     """Set each variant's `step_seconds`. The file keeps them, so that the same command sets the same budgets."""
-    stored = {}
-    with suppress(ZooError, OSError):
-        stored = read_json(file)
-    baseline = _key(variants[0])
+    stored, baseline = _read(file), _key(variants[0])
     seconds = stored.setdefault(f"against {baseline}, in {rounds} rounds", {})
 
     if new := {_key(variant): variant for variant in variants if _key(variant) not in seconds}:
@@ -49,6 +48,15 @@ def time_steps(variants: list[Variant], assemble: Assemble, workers: Workers, ro
         write_json(file, stored)
     for variant in variants:
         variant.step_seconds = seconds[_key(variant)]
+
+
+def _read(file: Path) -> dict[str, Any]:
+    """A file that is missing or damaged costs only a new timing."""
+    with suppress(ZooError, OSError, AttributeError, TypeError):
+        stored = read_json(file)
+        if all(time is None or 0 < time < math.inf for times in stored.values() for time in times.values()):
+            return stored
+    return {}
 
 
 def _key(variant: Variant) -> str:

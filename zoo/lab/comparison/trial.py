@@ -17,6 +17,7 @@ from zoo.training.folder import OtherExperiment
 
 PLAN = "comparison.json"  # in a run's folder: the length and the conditions that it began with
 DIVERGED = "diverged.txt"
+_INTERVAL = "trainer.val_check_interval"
 
 
 @dataclass
@@ -53,17 +54,15 @@ class Trial:
         """Those of the `zoo fit` that this run equals."""
         variant = self.variant
         flags = self._own_settings | length(variant.steps) | {"trainer.default_root_dir": self.folder}
-        if not self.is_tuning and not has_own_validations(variant):  # a curve needs more points than the last
-            flags["trainer.val_check_interval"] = math.ceil(variant.steps / 4)
+        given = variant.config["trainer"]
+        wants_curve = not self.is_tuning or given["callbacks"]  # which must act alike in tuning
+        if wants_curve and not (given["val_check_interval"] or given["check_val_every_n_epoch"]):
+            flags[_INTERVAL] = math.ceil(variant.steps / 4)
         return [*variant.argv, *as_flags(flags)]
 
     @property
     def _own_settings(self) -> Settings:
         return {"seed_everything": self.seed} | self.variant.rates(self.doublings)
-
-
-def has_own_validations(variant: Variant) -> bool:
-    return any(variant.config["trainer"].get(name) for name in ("val_check_interval", "check_val_every_n_epoch"))
 
 
 def length(steps: int) -> Settings:
@@ -92,7 +91,8 @@ def train(assemble: Assemble, trial: Trial) -> Outcome:
     except ZooError as error:
         raise ZooError(f"{error}\nDelete {folder} to train that run afresh." if folder.exists() else error) from None
     expected = trial.experiment.identity | trial.variant.conditions
-    if changed := differences(expected, job.run.experiment.identity | conditions_of(job, config)):
+    found = job.run.experiment.identity | conditions_of(job, config)
+    if changed := [key for key in differences(expected, found) if key != _INTERVAL]:  # we may have set that
         raise _edited(changed[0])
 
     if job.finished:  # its metrics.csv may be cut or lost, and the checkpoint has a copy

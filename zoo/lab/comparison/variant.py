@@ -126,7 +126,7 @@ def stated_conditions(config: Settings) -> Settings:
     trainer = config["trainer"]
     names = ["precision", "accelerator", "devices", "num_nodes", "strategy", "plugins", "deterministic", "callbacks"]
     if trainer.get("callbacks"):  # when they get to act
-        names += ["val_check_interval", "min_steps", "min_epochs"]
+        names += ["val_check_interval", "check_val_every_n_epoch", "min_steps", "min_epochs"]
     conditions = {f"trainer.{name}": trainer.get(name) for name in names}
     conditions["data.micro_batch_size"] = config["data"].get("micro_batch_size")
     conditions["model.compile"] = config["model"].get("compile")
