@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import zoo
+from tests.data.tokenizer_kinds import write_chats
 from tests.helpers import ROOT
 from zoo.data.tokenizers import ByteTokenizer
 from zoo.io.export import export
@@ -27,6 +28,7 @@ def users_files(corpus):
     Path("notes/a.txt").write_text(text, encoding="utf-8")
     with gzip.open("dump/a.jsonl.gz", "wt") as file:
         file.writelines(json.dumps({"content": line}) + "\n" for line in text.splitlines())
+    write_chats()
     export(zoo.GPT(257, 16, 2, 1, 128), ByteTokenizer(), "distilbert/distilgpt2")
     sys.path.append(str(Path.cwd()))
     return ["--data.path", str(corpus)]

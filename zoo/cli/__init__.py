@@ -15,6 +15,7 @@ COMMANDS = {
     "validate": "Score a model on text.",
     "eval": "Score a model on tasks of lm-evaluation-harness.",
     "generate": "Continue a prompt.",
+    "chat": "Talk to a model.",
     "export": "Write a model as a Hugging Face folder.",
     "list": "Show the parts, models and presets.",
     "check": "Test a part, or a config's model, for silent faults.",

@@ -17,6 +17,7 @@ from zoo.io.loading import load
 from zoo.optim.shards import is_sharded
 from zoo.registry import PARTS, find, is_built_in
 from zoo.training.callbacks.display import figures
+from zoo.training.datamodule import TextData
 from zoo.training.fitting import Job
 
 _TRAINER_HELP = {
@@ -70,7 +71,8 @@ def _help(settings: Settings) -> str:
     flags |= {"--model.schedule, .objective": "WarmupStableDecay and NextToken by default; chosen likewise."}
     flags |= {flag: text for flag, text in Config([]).help().items() if not flag.startswith("--trainer")}
     flags["--model.lr_scales"] += " Likewise .decay_scales."
-    del flags["--model.decay_scales"]
+    flags["--data.field"] += " .conversations says if rows are chats."
+    del flags["--model.decay_scales"], flags["--data.conversations"]
     flags |= {"--seed_everything": "Decides the initial weights, the batches and dropout.", **_TRAINER_HELP}
     lines = [parser().format_usage(), f"{parser().description}\n"]
     lines += [f"  {flag:30}{text}" for flag, text in flags.items()]
@@ -88,7 +90,8 @@ def _close(job: Job, was_finished: bool, plugins: list[str]) -> None:
         print(f"It trained despite a breach of {', '.join(run.breaches)}, so its scores may be too good.")
     prompt = "" if job.config["data"]["path"] else "def "  # the default corpus is Python
     saved = run.last if job.saves and run.last.exists() and not was_finished else run.start
-    if saved or not is_sharded(next(job.model.parameters())):
+    chats = isinstance(job.data, TextData) and job.data.has_conversations
+    if not chats and (saved or not is_sharded(next(job.model.parameters()))):
         print(f"\nSample:\n{textwrap.indent(_sample(job, saved, prompt), '    ')}\n")
     if job.scratch:
         print("This was a fast_dev_run, so nothing was kept.")
@@ -96,7 +99,8 @@ def _close(job: Job, was_finished: bool, plugins: list[str]) -> None:
     print(f"Run folder: {run.folder}")
     if saved:
         flags = [word for plugin in dict.fromkeys(plugins) for word in ("--plugin", plugin)]
-        print(f"Try next:   {shlex.join(['zoo', 'generate', str(run.folder), *flags, '--prompt', prompt or 'The '])}")
+        command, last = ("chat", []) if chats else ("generate", ["--prompt", prompt or "The "])
+        print(f"Try next:   {shlex.join(['zoo', command, str(run.folder), *flags, *last])}")
     if was_finished:
         advice = f"add --trainer.max_steps {2 * run.max_steps}" if is_complete else "leave out EarlyStopping"
         print(f"To train on, {advice}.", end=" ")

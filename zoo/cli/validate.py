@@ -45,7 +45,9 @@ def main(argv: list[str]) -> None:
     saved = checkpoint.read(file) if file else None
     stored = [s for s in stored_settings(saved, sources[0]) if s.key.startswith("data.")]
     if settings.has("data.path"):  # the run's way of reading its own files says nothing about these
-        stored = [s for s in stored if s.key not in ("data.val_path", "data.encoding", "data.field")]
+        stored = [
+            s for s in stored if s.key not in ("data.val_path", "data.encoding", "data.field", "data.conversations")
+        ]
     if settings.has("data.val_path", "data.val_share"):
         stored = [s for s in stored if s.key not in ("data.val_path", "data.val_share")]
     if not stored:  # about 4,096 tokens per batch, whatever the context

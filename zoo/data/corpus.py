@@ -98,7 +98,7 @@ class Corpus:
         """How the corpus was understood, in a line. The count comes from a token store, which saves reading it all."""
         formats = Counter(source.format for source in self.sources)
         kinds = [kind if len(formats) == 1 else f"{count:,} as {kind}" for kind, count in formats.items()]
-        files = f"{_count(len(self.sources), 'file')} ({self._some([source.name for source in self.sources])})"
+        files = self.some(self.sources)
         line = f"Read {_count(n_documents, 'document')} from {files}{' as' if len(formats) == 1 else ':'} "
         line += ", ".join(kinds)
         if set(formats) != {"text"}:
@@ -109,6 +109,9 @@ class Corpus:
             line += "; to read a table by its column, set data.field"
         skipped = [name for found in self._found.values() for name in (*found.descriptions, *found.ignored)]
         return f"{line}. Skipped {self._some(list(dict.fromkeys(skipped)))}." if skipped else f"{line}."
+
+    def some(self, sources: list[Source]) -> str:
+        return f"{_count(len(sources), 'file')} ({self._some([source.name for source in sources])})"
 
     def changed(self) -> ZooError:
         return ZooError(f"{self} changed while it was being read. Wait until it is written, or train on a copy.")

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from zoo.data.sources import MAX_LINE, Row, Source
@@ -32,17 +32,13 @@ def read(sources: Iterable[Source], field: str) -> Iterator[Piece]:
             yield from _pieces(text[start : start + PIECE] for start in range(0, len(text), PIECE))
 
 
-def rows(source: Source, field: str) -> Iterator[Row]:
-    """Each row of a file that is not plain text, with its place. A table gives only the column `field`."""
-    readers = {
-        "JSON lines": _json_lines,
-        "JSON": _json_array,
-        "CSV": delimited_rows,
-        "TSV": delimited_rows,
-        "Parquet": columnar_rows,
-        "Arrow": columnar_rows,
-    }
-    return readers[source.format](source, field)
+def rows(source: Source, field: str, others: Sequence[str] = ()) -> Iterator[Row]:
+    """Each row of a file that is not plain text, with its place. A table gives `field`, and any `others` it has."""
+    if source.format in ("CSV", "TSV"):
+        return delimited_rows(source, field, others)
+    if source.format in ("Parquet", "Arrow"):
+        return columnar_rows(source, field, others)
+    return _json_array(source, field) if source.format == "JSON" else _json_lines(source, field)
 
 
 def _text_chunks(source: Source) -> Iterator[str]:

@@ -33,7 +33,7 @@ def open_store(corpus: Corpus, tokenizer: Tokenizer | int) -> TokenStore:
         return store
 
     # Copies of a corpus differ in their times, so it is the contents that say whether a store fits.
-    identity = {"files": times, "contents": _hash_contents(corpus)}
+    identity = {"files": times, "contents": hash_contents(corpus)}
     contents = identity["contents"]
     with ExitStack() as stack:
         try:
@@ -68,7 +68,7 @@ def _layout(corpus: Corpus) -> list[list[list[str | None]]]:
     return [[[source.format, source.compression] for source in corpus.files[split]] for split in SPLITS]
 
 
-def _hash_contents(corpus: Corpus) -> str:
+def hash_contents(corpus: Corpus) -> str:
     hashes = []
     for source in corpus.sources:
         with source.path.open("rb") as file:

@@ -1,8 +1,8 @@
-"""The rows of CSV, TSV, Parquet and Arrow files. Only the column in use is read."""
+"""The rows of CSV, TSV, Parquet and Arrow files. Only the columns in use are read."""
 
 import csv
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -10,12 +10,13 @@ from zoo.data.sources import MAX_LINE, Row, Source, column_in
 from zoo.errors import ZooError, suggest
 
 
-def delimited_rows(source: Source, field: str) -> Iterator[Row]:
+def delimited_rows(source: Source, field: str, others: Sequence[str] = ()) -> Iterator[Row]:
     records = _records(source, csv.QUOTE_MINIMAL if _uses_quotes(source) else csv.QUOTE_NONE)
     _, header = next(records, ("", []))
     column = column_in(header, field)
     if column is None or header.count(header[column]) > 1:
         raise ZooError(f"{source.name} must have exactly one column {field!r}. Mend its header.")
+    columns = {name: at for name in (field, *others) if (at := column_in(header, name)) is not None}
     width = max(at for at, name in enumerate(header) if name.strip()) + 1  # spreadsheets add empty columns
     for place, cells in records:
         if len(cells) < width or any(cell.strip() for cell in cells[len(header) :]):
@@ -24,7 +25,7 @@ def delimited_rows(source: Source, field: str) -> Iterator[Row]:
                 f"Put a value that holds {source.delimiter!r} or a line break in double quotes."
             )
         if cells != header:  # tables that were joined repeat it
-            yield Row(place, {field: cells[column]})
+            yield Row(place, {name: cells[at] for name, at in columns.items()})
 
 
 def _records(source: Source, quoting: Any) -> Iterator[tuple[str, list[str]]]:
@@ -60,33 +61,31 @@ def _uses_quotes(source: Source) -> bool:
     return True
 
 
-def columnar_rows(source: Source, field: str) -> Iterator[Row]:
+def columnar_rows(source: Source, field: str, others: Sequence[str] = ()) -> Iterator[Row]:
     try:
         import pyarrow
     except ImportError:
         raise ZooError(f"Reading {source.name} needs the parquet extra: pip install pyarrow") from None
     number = 0
     try:
-        for batch in _parquet_batches(source, field) if source.format == "Parquet" else _arrow_batches(source, field):
-            column = batch[field]
-            column.validate(full=True)
-            for value in column.to_pylist():
+        for batch in (_parquet_batches if source.format == "Parquet" else _arrow_batches)(source, field, others):
+            batch.validate(full=True)
+            for values in batch.to_pylist():
                 number += 1
-                yield Row(f"{source.name}, row {number}", {field: value})
+                yield Row(f"{source.name}, row {number}", values)
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         cause = str(error).partition("\n")[0]
         raise ZooError(f"{source.name} is not a whole {source.format} file ({cause}). Copy it again.") from None
 
 
-def _parquet_batches(source: Source, field: str) -> Iterator[Any]:
+def _parquet_batches(source: Source, field: str, others: Sequence[str]) -> Iterator[Any]:
     from pyarrow.parquet import ParquetFile
 
     with ParquetFile(source.path, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True) as file:
-        _require_column(source, field, file.schema_arrow.names)
-        yield from file.iter_batches(256, columns=[field])
+        yield from file.iter_batches(256, columns=_columns(source, field, others, file.schema_arrow.names))
 
 
-def _arrow_batches(source: Source, field: str) -> Iterator[Any]:
+def _arrow_batches(source: Source, field: str, others: Sequence[str]) -> Iterator[Any]:
     """`save_to_disk` writes Arrow's stream format. Its file format, also called Feather, starts with a mark."""
     from pyarrow import OSFile, ipc
 
@@ -94,12 +93,14 @@ def _arrow_batches(source: Source, field: str) -> Iterator[Any]:
         is_stream = file.read(6) != b"ARROW1"
         file.seek(0)
         reader = ipc.open_stream(file) if is_stream else ipc.open_file(file)
-        _require_column(source, field, reader.schema.names)
-        yield from reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+        columns = _columns(source, field, others, reader.schema.names)
+        for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
+            yield batch.select(columns)
 
 
-def _require_column(source: Source, field: str, columns: list[str]) -> None:
+def _columns(source: Source, field: str, others: Sequence[str], columns: list[str]) -> list[str]:
     if field not in columns:
         raise ZooError(f"{source.name} has no column {field!r}. Set --data.field. {suggest(field, columns)}")
     if columns.count(field) > 1:
         raise ZooError(f"{source.name} has several columns {field!r}. Rename all but one.")
+    return [name for name in dict.fromkeys([field, *others]) if columns.count(name) == 1]

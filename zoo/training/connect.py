@@ -6,6 +6,7 @@ from lightning import Trainer
 
 from zoo.data.tokenizers import first_token
 from zoo.errors import ZooError
+from zoo.training.score import Score
 from zoo.training.source import BatchSource
 
 if TYPE_CHECKING:
@@ -21,6 +22,6 @@ def connect(model: "LanguageModel", source: BatchSource, trainer: Trainer, train
             raise ZooError("Set the Trainer's max_steps: the schedule needs the length of the run.")
         _, trainer.accumulate_grad_batches = source.divide(trainer.world_size)
         net.is_pretrained = True
-    model.tokenizer, model.score.tokens_per_byte = source.tokenizer, source.tokens_per_byte
+    model.tokenizer, model.score = source.tokenizer, Score(source.validation_sets())
     if source.tokenizer is not None:
         net.used_vocab_size, net.start_token = source.tokenizer.vocab_size, first_token(source.tokenizer)

@@ -1,4 +1,4 @@
-"""A corpus of text as a source of batches."""
+"""Files of text, conversations or tokens, or a mixture of them, as a source of batches."""
 
 import math
 from dataclasses import asdict
@@ -7,27 +7,36 @@ from pathlib import Path
 from typing import Any
 
 from zoo.components.roles import Decoder, accepts
+from zoo.data.chat_template import for_conversations
+from zoo.data.conversation_store import ConversationStore
 from zoo.data.corpus import Corpus
-from zoo.data.sampler import Batch, count_windows, gather, training_starts
-from zoo.data.store import TokenStore, fingerprint, open_store
+from zoo.data.entries import Entry, mixture_of
+from zoo.data.sampler import Batch
+from zoo.data.store import TokenStore, fingerprint
 from zoo.data.tokenizers import ByteTokenizer, LibraryTokenizer, Tokenizer
+from zoo.data.windows.base import Windows
+from zoo.data.windows.conversations import ConversationWindows
+from zoo.data.windows.mixture import Mixture
+from zoo.data.windows.text import TextWindows
 from zoo.errors import ZooError, require_share, require_within
-from zoo.training.source import BatchSource
+from zoo.training.score import ValidationSet
+from zoo.training.source import RELEASED, BatchSource
 from zoo.values import coerced
 
 # These arguments count towards a run's identity only through the text and the tokenizer that they give.
-_SEEN_IN_THE_TOKENS = ("path", "val_path", "val_share", "field", "encoding", "tokenizer", "vocab_size")
+_SEEN_IN_THE_TOKENS = ("path", "val_path", "val_share", "field", "encoding", "conversations", "tokenizer", "vocab_size")
 
 
 class TextData(BatchSource):
-    """Text from files, tokenised once and served as windows.
+    """Text, conversations or ready tokens from files, tokenised once and served as windows.
 
     Args:
-        path: A file, folder or glob of text or of rows; by default the standard library's source.
+        path: A file, folder or glob, or a list of {path, weight} to mix; by default the standard library's source.
         val_path: Validation text, in place of a held-out share.
         val_share: The last share of the text, which is held out.
         field: The field or column that holds the text; text by default.
         encoding: The files' text encoding.
+        conversations: Whether the rows are conversations; by default the first row decides.
         tokenizer: bytes, bpe (trained here), a hub name or a tokenizer.json.
         vocab_size: The size of a trained BPE; 4096 by default.
         seq_len: Tokens per sequence; the model's context_length by default.
@@ -39,12 +48,13 @@ class TextData(BatchSource):
     @coerced
     def __init__(
         self,
-        path: str | Path | None = None,
+        path: str | Path | list[Any] | None = None,
         *,
         val_path: str | Path | None = None,
         val_share: float = 0.1,
         field: str | None = None,
         encoding: str = "utf-8",
+        conversations: bool | None = None,
         tokenizer: str | Path | Tokenizer = "bytes",
         vocab_size: int | None = None,
         seq_len: int | None = None,
@@ -60,36 +70,51 @@ class TextData(BatchSource):
             require_within(ByteTokenizer.vocab_size, 2**24, vocab_size=vocab_size)
             if tokenizer != "bpe":
                 raise ZooError("data.vocab_size is the size of a trained BPE. Also set --data.tokenizer bpe.")
-        paths = (None if given is None else str(given) for given in (path, val_path))
+        self._is_mixture = isinstance(path, list)
+        paths = (None if given is None or isinstance(given, list) else str(given) for given in (path, val_path))
         self.corpus = Corpus(next(paths), next(paths), val_share, field, encoding)
+        entry = Entry(self.corpus, conversations)
+        self._entries = mixture_of(path, entry) if isinstance(path, list) else [entry]
+        self._conversations = conversations
+        self._rules: dict[str, Any] = {}
+        self._windows: Windows | None = None
         self._tokenizer: Any = tokenizer
         self._vocab_size = vocab_size
         self.mask_documents = bool(mask_documents)
 
     @cached_property
-    def store(self) -> TokenStore:
-        if not isinstance(self._tokenizer, str):
-            return open_store(self.corpus, self._tokenizer)
-        if self._tokenizer == "bpe":
-            return open_store(self.corpus, self._vocab_size or 4096)
-        try:
-            tokenizer = ByteTokenizer() if self._tokenizer == "bytes" else LibraryTokenizer.open(self._tokenizer)
-        except ZooError as error:
-            raise ZooError(f"data.tokenizer takes bytes, bpe, a hub name or a tokenizer.json.\n{error}") from None
-        return open_store(self.corpus, tokenizer)
+    def tokenizer(self) -> Tokenizer:
+        """With conversations it has a chat template, which is saved with the model."""
+        tokenizer = self._open_tokenizer()
+        if self._rules == RELEASED:
+            return tokenizer.as_released()
+        return for_conversations(tokenizer, self._rules.get("date")) if self.has_conversations else tokenizer
 
     @property
-    def tokenizer(self) -> Tokenizer:
-        return self.store.tokenizer if isinstance(self._tokenizer, str) else self._tokenizer
+    def has_conversations(self) -> bool:
+        return any(entry.chats for entry in self._entries)
+
+    @property
+    def store(self) -> Any:
+        """The tokens of the first corpus."""
+        return self._stores[0]
+
+    @property
+    def windows(self) -> Windows:
+        if self._windows is None or self._windows.seq_len != self.seq_len:
+            parts = {one.name: self._cut(one, store) for one, store in zip(self._entries, self._stores, strict=True)}
+            self._windows = Mixture(parts, [one.weight for one in self._entries]) if self._is_mixture else parts[""]
+        return self._windows
 
     @property
     def n_windows(self) -> int:
-        windows = count_windows(len(self.store.train.tokens), self.seq_len)
-        return min(windows, self.max_windows or windows)
+        return min(self.windows.n_training, self.max_windows or self.windows.n_training)
 
     def options(self) -> dict[str, Any]:
         """The arguments that make this again, from any folder. A tokenizer that was given as an object is None."""
-        return asdict(self.corpus.absolute()) | {
+        listed = {"path": [entry.options() for entry in self._entries]} if self._is_mixture else {}
+        own = {
+            "conversations": self._conversations,
             "tokenizer": self._tokenizer if isinstance(self._tokenizer, str) else None,
             "vocab_size": self._vocab_size,
             "seq_len": self.seq_len,
@@ -97,67 +122,111 @@ class TextData(BatchSource):
             "micro_batch_size": self.micro_batch_size,
             "mask_documents": self.mask_documents,
         }
+        return asdict(self.corpus.absolute()) | listed | own
 
     def fit_to(self, net: Decoder, training: bool = True) -> None:
         super().fit_to(net, training)
         if (size := getattr(net, "vocab_size", math.inf)) < self.tokenizer.vocab_size:
             raise ZooError(f"The model's vocab_size is {size}, but data.tokenizer has {self.tokenizer.vocab_size} ids.")
-        if self.mask_documents and not accepts(net, "documents"):
-            raise ZooError(f"data.mask_documents needs {type(net).__name__}.forward to take `documents`.")
-        if training and not len(self.store.train.tokens) and (self.corpus.val_path or self.corpus.val_share == 1):
-            raise ZooError("Validation takes all of the text. Lower data.val_share, or name another data.val_path.")
-        if training and self.n_windows < 1:
-            raise ZooError(
-                f"{self.corpus} is too short: it has {len(self.store.train.tokens)} training tokens, and one sequence "
-                f"takes {self.seq_len + 1}. Add text, or lower --data.seq_len (by default the context_length)."
-            )
-        if len(self.store.val.tokens) < 2:
-            raise ZooError(f"{self.corpus} is too short to validate on. Add text, or raise --data.val_share.")
+        if self.windows.has_documents and not accepts(net, "documents"):
+            cause = "data.mask_documents" if self.mask_documents else "Packing conversations"
+            raise ZooError(f"{cause} needs {type(net).__name__}.forward to take `documents`.")
+        self.windows.require_enough(training)
 
     def training_batch(self, numbers: range) -> Batch:
-        starts = training_starts(numbers, self.n_windows, self.seq_len, self.seed)
-        return gather(self.store.train.tokens, starts, self.seq_len, self._separator)
+        return self.windows.training_batch(numbers, self.n_windows, self.seed)
 
     @property
     def n_validation_windows(self) -> int:
-        return len(self._validation_starts)
+        return self.windows.n_validation
 
     def validation_batch(self, numbers: range) -> Batch:
-        tokens, starts = self.store.val.tokens, self._validation_starts
-        chosen = [starts[number] for number in numbers] or [len(tokens)]
-        return gather(tokens, chosen, starts.step, self._separator)
+        return self.windows.validation_batch(numbers)
+
+    def val_dataloader(self) -> Any:
+        """For a mixture, a loader for each corpus."""
+        if not isinstance(self.windows, Mixture):
+            return super().val_dataloader()
+        return [self.validation_loader(one.validation_batch, one.n_validation) for one in self.windows.corpora.values()]
 
     @property
-    def tokens_per_byte(self) -> float:
-        return len(self.store.val.tokens) / max(self.store.val.n_bytes, 1)
+    def tokens_per_byte(self) -> float | None:
+        return self.windows.tokens_per_byte
+
+    def validation_sets(self) -> list[ValidationSet]:
+        if not isinstance(self.windows, Mixture):
+            return super().validation_sets()
+        parts = zip(self.windows.corpora.items(), self.windows.shares, strict=True)
+        return [ValidationSet(name, float(share), part.tokens_per_byte) for (name, part), share in parts]
 
     def identity(self) -> dict[str, Any]:
         tokenizer = "bytes" if self.tokenizer.vocab_size == 257 else fingerprint(self.tokenizer.identity())
         given = {name: value for name, value in self.arguments().items() if name not in _SEEN_IN_THE_TOKENS}
+        if self.has_conversations:
+            given["chat_template"] = fingerprint(self.tokenizer.settings.templates)
+        if isinstance(self.windows, Mixture):
+            given["path (its shares)"] = [float(share) for share in self.windows.shares]
         return given | {
-            "path (its text)": self.store.train.digest,
-            "val_path (its text)": self.store.val.digest,
+            "path (its text)": self.windows.train_digest,
+            "val_path (its text)": self.windows.val_digest,
             "tokenizer": tokenizer,
             "seq_len": self.seq_len,
             "global_batch_size": self.global_batch_size,
             "mask_documents": self.mask_documents,
         }
 
+    def rules(self) -> dict[str, Any]:
+        day = self.tokenizer.settings.date if self.has_conversations else None
+        return {"date": day} if day else self._rules
+
+    def follow(self, rules: dict[str, Any]) -> None:
+        self._rules, self._windows = rules, None
+        if not self._is_mixture:  # the first release read every corpus as text
+            self._entries = [Entry(self.corpus, False if rules == RELEASED else self._conversations)]
+        for name in ("tokenizer", "_stores"):
+            vars(self).pop(name, None)
+
     def notes(self) -> list[str]:
-        return [note for note in (self.store.summary, self.store.warning) if note]
+        notes = self.windows.notes() + [note for entry in self._entries for note in entry.notes()]
+        if self.tokenizer.start != self.tokenizer.document_start:
+            notes.append("An earlier zoo began this run, so it goes on with no start token ahead of documents.")
+        return notes
+
+    def plan(self, max_steps: int) -> list[str]:
+        if not isinstance(self.windows, Mixture) or self.max_windows:
+            return []
+        return [self.windows.epochs(max_steps * self.global_batch_size)]
 
     def was_misread(self) -> bool:
-        return self.corpus.was_misread
+        return not self._is_mixture and self.corpus.was_misread
 
     def __str__(self) -> str:
-        return f"{self.corpus}, {len(self.store.train.tokens):,} + {len(self.store.val.tokens):,} tokens"
+        return str(self.windows)
+
+    @cached_property
+    def _stores(self) -> list[TokenStore | ConversationStore]:
+        return [entry.open(self.tokenizer, self._bpe_size if entry is self._lead else None) for entry in self._entries]
 
     @property
-    def _validation_starts(self) -> range:
-        """Every token is scored once."""
-        n_targets = len(self.store.val.tokens) - 1
-        return range(0, n_targets, min(self.seq_len, n_targets))
+    def _lead(self) -> Entry:
+        """The corpus on which a BPE is trained."""
+        return max(self._entries, key=lambda entry: entry.weight)
 
     @property
-    def _separator(self) -> int | None:
-        return self.tokenizer.end_of_text if self.mask_documents else None
+    def _bpe_size(self) -> int | None:
+        return self._vocab_size or 4096 if self._tokenizer == "bpe" else None
+
+    def _open_tokenizer(self) -> Tokenizer:
+        if not isinstance(self._tokenizer, str):
+            return self._tokenizer
+        if self._bpe_size:
+            return self._lead.train_bpe(self._bpe_size)
+        try:
+            return ByteTokenizer() if self._tokenizer == "bytes" else LibraryTokenizer.open(self._tokenizer)
+        except ZooError as error:
+            raise ZooError(f"data.tokenizer takes bytes, bpe, a hub name or a tokenizer.json.\n{error}") from None
+
+    def _cut(self, entry: Entry, store: TokenStore | ConversationStore) -> Windows:
+        if isinstance(store, ConversationStore):
+            return ConversationWindows(store, self.seq_len)
+        return TextWindows(entry.corpus, store, self.seq_len, self.mask_documents)

@@ -40,6 +40,7 @@ class Experiment:
     released_identity: Settings  # as the first release took it; its runs go on under its rules
     at_default: set[str]  # keys that an older identity may lack
     was_misread: bool  # whether the first release took other text from the corpus
+    data_rules: Settings  # see BatchSource.rules
 
     @classmethod
     def of(cls, model: LanguageModel, data: BatchSource, trainer: Settings) -> "Experiment":
@@ -65,7 +66,11 @@ class Experiment:
         if model.net.start_token is None:  # it did not count weights that the user had loaded by hand
             released[ORIGIN] = None
         return cls(
-            shared | _users_code(model, data) | _frozen(model) | {RULES: 2}, released, at_default, data.was_misread()
+            shared | _users_code(model, data) | _frozen(model) | {RULES: 2},
+            released,
+            at_default,
+            data.was_misread(),
+            data.rules(),
         )
 
     def under_the_rules_of(self, stored: Settings) -> Settings:

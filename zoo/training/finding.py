@@ -30,10 +30,23 @@ def plan_run(
     return run
 
 
+def stored_runs(folder: str | None, ckpt_path: str | None, home: str | None) -> list[Settings]:
+    """The records of the runs that `plan_run` may go on with."""
+    folders = [Path(folder).expanduser()] if folder else [*([Path(home)] if home else []), *_default_folders()]
+    records = [stored_record(one) for one in folders]
+    if ckpt_path not in (None, "last"):
+        with suppress(ZooError):
+            records.insert(0, checkpoint.read(Path(str(ckpt_path))).get("run", {}))
+    return [record for record in records if record]
+
+
+def _default_folders() -> list[Path]:
+    return [folder for folder in sorted(Path("runs").glob("*-*")) if _DEFAULT_NAME.fullmatch(folder.name)]
+
+
 def _default(name: str, experiment: Experiment, max_steps: int) -> Run:
     """Folders are told apart by what they hold, since a name's hash may date from a release with fewer options."""
-    folders = [folder for folder in sorted(Path("runs").glob("*-*")) if _DEFAULT_NAME.fullmatch(folder.name)]
-    records = {folder: record for folder in folders if (record := stored_record(folder))}
+    records = {folder: record for folder in _default_folders() if (record := stored_record(folder))}
     same = {folder: record["max_steps"] for folder, record in records.items() if _is_same(record, experiment)}
     for folder, planned in same.items():
         if planned == max_steps:

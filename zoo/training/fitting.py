@@ -20,11 +20,12 @@ from zoo.training.callbacks.seeder import Seeder
 from zoo.training.callbacks.signals import StopOnSignal
 from zoo.training.cluster import Ranks, wait_for_all_nodes
 from zoo.training.experiment import Experiment, config_of
-from zoo.training.finding import plan_run
+from zoo.training.finding import plan_run, stored_runs
 from zoo.training.history import History
 from zoo.training.messages import quiet, short_errors
 from zoo.training.module import LanguageModel
 from zoo.training.plot import plot_loss
+from zoo.training.rules import follow_stored_run
 from zoo.training.source import BatchSource
 from zoo.training.storable import require_decoder, require_rebuildable
 from zoo.training.strategies import OrderedReduction
@@ -72,6 +73,7 @@ class Job:
             raise ZooError(f"fit takes a TextData. For a {type(data).__name__}, use lightning.Trainer(...).fit.")
         require_decoder(model.net)
         self.model, self.data, data.seed = model, data, seed
+        follow_stored_run(model, data, trainer, stored_runs(trainer.get("default_root_dir"), ckpt_path, home))
         data.fit_to(model.net)
         options = in_steps(trainer, data)
         self.saves = options.get("enable_checkpointing", True)
@@ -133,7 +135,8 @@ class Job:
                 plot_loss(self.history.rows, run.folder / "loss.png")
 
     def _notes(self) -> list[str]:
-        run, notes = self.run, self.data.notes() + adapting.notes(self.model) + self.run.notes
+        run = self.run
+        notes = self.data.notes() + self.data.plan(run.max_steps) + adapting.notes(self.model) + run.notes
         if run.start and not self.finished:
             notes.append(f"Resuming at step {run.step} of {run.max_steps}, from {run.start}.")
         return notes

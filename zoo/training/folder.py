@@ -125,7 +125,12 @@ class Run:
             yield
 
     def record(self) -> Settings:
-        return {"max_steps": self.max_steps, "identity": self.identity, "breaches": self.breaches}
+        return {
+            "max_steps": self.max_steps,
+            "identity": self.identity,
+            "breaches": self.breaches,
+            "data_rules": self.experiment.data_rules,
+        }
 
     def write_record(self, saved: bool) -> None:
         write_json(self.folder / "run.json", {"format": FORMAT, "saved": saved} | self.record())

@@ -19,7 +19,7 @@ _IRRELEVANT = (
     r".*The `srun` command is available",
     r".*Checkpoint directory .* exists and is not empty",
     r".*smaller than the logging interval",
-    r".*It is recommended to use `self\.log\('val_(loss|perplexity|bpb)'",  # the Score has summed over the ranks
+    r".*It is recommended to use `self\.log\('val_(loss.*|perplexity|bpb)'",  # the Score has summed over the ranks
     r".*Trying to infer the `batch_size`",
     r".*Experiment logs directory .* exists and is not empty",
 )

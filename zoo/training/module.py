@@ -122,8 +122,8 @@ class LanguageModel(internals.QuickModule):
             sums = self.objective(self.net, batch)
         return self.step.add(sums, terms, batch)
 
-    def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self.score.update(self(batch), as_batch(batch).n_targets)
+    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.score.update(self(batch), as_batch(batch).n_targets, dataloader_idx)
 
     def on_validation_epoch_end(self) -> None:
         if self.score.update_called:

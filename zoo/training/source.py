@@ -15,6 +15,9 @@ from zoo.data.sampler import Batch
 from zoo.data.tokenizers import Tokenizer
 from zoo.errors import ZooError, require_positive
 from zoo.registry import plain
+from zoo.training.score import ValidationSet
+
+RELEASED = {"released": True}  # the rules of the first release's runs
 
 
 class BatchSource(LightningDataModule):
@@ -72,6 +75,21 @@ class BatchSource(LightningDataModule):
         """Of the validation text, for bits per byte."""
         return None
 
+    def validation_sets(self) -> list[ValidationSet]:
+        """One for each loader of `val_dataloader`."""
+        return [ValidationSet(tokens_per_byte=self.tokens_per_byte)]
+
+    def rules(self) -> dict[str, Any]:
+        """Plain values that a run fixes as it begins, such as the date. They are stored, but are not its identity."""
+        return {}
+
+    def follow(self, rules: dict[str, Any]) -> None:
+        """Go on under a stored run's `rules`, or `RELEASED`."""
+
+    def plan(self, max_steps: int) -> list[str]:
+        """What the user should know of how a run of this length uses the data."""
+        return []
+
     def notes(self) -> list[str]:
         """What the user should know of how the data was understood."""
         return []
@@ -116,13 +134,16 @@ class BatchSource(LightningDataModule):
         return Batches(batch, indices, trainer.strategy.root_device)
 
     def val_dataloader(self) -> "Batches":
+        return self.validation_loader(self.validation_batch, self.n_validation_windows)
+
+    def validation_loader(self, batch_of: Callable[[range], Batch], n_windows: int) -> "Batches":
         """Every window once. All ranks take as many batches, since FSDP2 waits for each; the surplus is not scored."""
-        trainer, numbers = self._attached, range(self.n_validation_windows)
+        trainer, numbers = self._attached, range(n_windows)
         size = min(self.micro_batch_size, math.ceil(self.global_batch_size / trainer.world_size))
 
         def batch(index: int) -> Batch:
             first = (index * trainer.world_size + trainer.global_rank) * size
-            return self.validation_batch(numbers[first : first + size])
+            return batch_of(numbers[first : first + size])
 
         return Batches(batch, range(math.ceil(len(numbers) / size / trainer.world_size)), trainer.strategy.root_device)
 

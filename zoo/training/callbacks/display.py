@@ -30,7 +30,8 @@ def headline(net: Decoder, data: BatchSource, trainer: Trainer) -> str:
 
 
 def figures(row: Row) -> str:
-    return ", ".join(f"{name} {row[name]:{layout}}" for name, layout in _LAYOUTS.items() if name in row)
+    layouts = _LAYOUTS | {name: ".4f" for name in sorted(row) if name.startswith("val_loss_")}  # a mixture's corpora
+    return ", ".join(f"{name} {row[name]:{layout}}" for name, layout in layouts.items() if name in row)
 
 
 class Display(BetweenSteps):

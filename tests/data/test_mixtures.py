@@ -1,0 +1,117 @@
+"""Mixtures and token files."""
+
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import zoo
+from tests.data.tokenizer_kinds import write_chats
+from tests.helpers import Crash, assert_identical, callback, metrics
+from zoo.training import TextData
+
+
+def opened(path, **options):
+    data = TextData(path, **{"seq_len": 8} | options)
+    data.fit_to(zoo.GPT(257, 8, 1, 1, 64))
+    return data
+
+
+def test_the_shares_hold_over_any_stretch():
+    weights = {"a": 0.7, "b": 0.25, "c": 0.05}
+    for name in weights:
+        Path(f"{name}.txt").write_text(name * 500)
+    data = opened([{"path": f"{name}.txt", "weight": weight} for name, weight in weights.items()])
+    for first in (0, 10**12 + 3):
+        drawn = data.training_batch(range(first, first + 200)).tokens[:, 0].tolist()
+        for name, weight in weights.items():
+            ahead = list(accumulate((token == ord(name)) - weight for token in drawn))
+            assert max(ahead) - min(ahead) < 2
+    assert "2.5 of a (70.0%), 0.893 of b (25.0%), 0.179 of c (5.0%)" in data.windows.epochs(200)
+
+
+def test_each_corpus_goes_through_its_own_epochs_under_any_split_of_the_batch(corpus):
+    Path("digits.txt").write_text("".join(f"{number:08}" for number in range(12)))
+    data = opened([{"path": "digits.txt"}, {"path": corpus, "weight": 2}])
+    whole = data.training_batch(range(30)).tokens
+    assert torch.equal(whole, torch.cat([data.training_batch(range(at, at + 5)).tokens for at in range(0, 30, 5)]))
+    assert sorted(int(bytes(row)) for row in whole.tolist() if bytes(row).isdigit()) == list(range(10))
+    data.seed = 1
+    assert not torch.equal(whole, data.training_batch(range(30)).tokens)
+
+
+def test_a_run_on_text_and_conversations(fit, zoo_command):
+    mixture = f"[{{path: corpus.txt, weight: 3}}, {{path: {write_chats()}, name: talk}}]"
+    flags = ["--data.path", mixture, "--model.net.context_length=48", "--trainer.max_steps=6"]
+    assert "Epochs in this run" in fit("whole", *flags)
+    last = metrics("whole")[-1]
+    assert last["val_loss"] == pytest.approx(0.75 * last["val_loss_corpus"] + 0.25 * last["val_loss_talk"])
+    assert f"val_loss {last['val_loss_talk']:.4f}" in zoo_command("validate", "whole", "--data.path=chats.jsonl")
+    assert f"val_loss_corpus {last['val_loss_corpus']:.4f}" in zoo_command("validate", "whole")
+
+    fit("cut", *flags, *callback(Crash.__name__, after=5), status=1)
+    assert "Resuming at step 4" in fit("cut", *flags)
+    assert_identical("whole", "cut")
+    assert "already finished" in zoo_command("fit", "--config=whole/config.yaml")
+    assert "its shares" in fit("whole", *flags, "--data.path", mixture.replace("3", "4"), status=1)
+
+
+@pytest.mark.parametrize(
+    ("listed", "message"),
+    [
+        ([], "empty list"),
+        ([{"weight": 1}], "Write each corpus as"),
+        ([{"path": "a", "wieght": 1}], "Did you mean weight"),
+        ([{"path": "a", "weight": 0}], "weight of a"),
+        ([{"path": "a", "weight": "much"}], "weight of a"),
+        (["x/a.txt", "y/a.txt"], "a name of its own"),
+    ],
+)
+def test_a_bad_mixture(listed, message):
+    with pytest.raises(ValueError, match=message):
+        TextData(listed)
+
+
+def write_shard(path, ids, header=None, dtype="<u2"):
+    Path(path).parent.mkdir(exist_ok=True)
+    head = np.array([*header, len(ids)] + [0] * 253, "<i4").tobytes() if header else b""
+    Path(path).write_bytes(head + np.array(ids, dtype).tobytes())
+
+
+@pytest.mark.parametrize("kind", [{}, {"header": (20240520, 1)}, {"header": (20240801, 7), "dtype": "<u4"}], ids=str)
+def test_token_files_give_the_batches_of_their_text(kind, corpus):
+    text = opened(corpus)
+    train, val = text.store.train.tokens, text.store.val.tokens
+    for name, ids in {"train_1": train[:1003], "train_2": train[1003:], "val_0": val}.items():
+        write_shard(f"web/web_{name}.bin", ids, **kind)
+    Path("web/meta.pkl").write_bytes(b"\x80\x04")
+    ready = opened("web")
+    for data_of in (
+        lambda data: data.training_batch(range(text.n_windows)),
+        lambda data: data.validation_batch(range(9)),
+    ):
+        torch.testing.assert_close(data_of(ready)[:2], data_of(text)[:2])
+    assert ready.tokens_per_byte == pytest.approx(1, abs=0.01)
+    assert len(opened("web/web_train_1.bin").store.val.tokens) == 101
+
+
+def test_a_run_on_token_files(fit):
+    write_shard("train.bin", list(range(97, 123)) * 30)
+    assert "in place" in fit("run", "--data.path=train.bin") and metrics("run")[-1]["val_bpb"] < 8
+
+
+@pytest.mark.parametrize(
+    ("shard", "options", "message"),
+    [
+        ({"ids": [1, 50256] * 99}, {}, "holds the id 50256.*--data.tokenizer"),
+        ({"ids": [1] * 99}, {"tokenizer": "bpe"}, "tokenised already"),
+        ({"ids": [1] * 99, "header": (20240522, 1)}, {}, "not one of training tokens"),
+        ({"ids": [1] * 99, "header": (20240801, 7)}, {}, "Copy it again"),
+    ],
+)
+def test_a_bad_token_file(shard, options, message):
+    write_shard("a.bin", **shard)
+    with pytest.raises(ValueError, match=message):
+        opened("a.bin", **options)

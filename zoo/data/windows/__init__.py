@@ -1,0 +1,1 @@
+"""Each kind of corpus, cut into numbered windows of one length."""
