@@ -79,7 +79,16 @@ def test_a_tool_call_is_scored_and_its_result_is_not(source):
     assert answers(tokenizer, ChatTemplate(tokenizer).encode(messages)) == '[{"name": "cat"}]<|done|>so<|done|>'
 
 
+def test_a_template_with_no_place_for_tool_calls(source):
+    call = {"role": "assistant", "content": "", "tool_calls": [{"name": "cat"}]}
+    with pytest.raises(ValueError, match="no place for tool calls"):
+        ChatTemplate(with_template(source, PLAIN)).encode([*chat("far?"), call])
+
+
 def test_a_template_s_own_end_joins_the_model_s(source):
+    two_ends = with_template(source, PLAIN.replace("<|done|>", "{{ '<|done|>' if loop.last else '<pad>' }}"))
+    assert for_conversations(two_ends).end_tokens == (2, 5)
+    assert answers(two_ends, ChatTemplate(two_ends).encode(chat(*"abcd"))) == "b<pad>d<|done|>"
     assert for_conversations(with_template(source, PLAIN.replace("<|done|>", "<pad>"))).end_tokens == (2, 5, 3)
 
 

@@ -7,7 +7,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<pad>", "<|turn|>", "<|done|>"]
-TEXT = 'user assistant system tool: the cat sat on a mat.\nDogs ran far, café! <|/_>[]{}"?0123456789 bkpvwxjqz'
+TEXT = 'user assistant system tool: the cat sat on a mat.\nDogs ran far, café! <|/_>[]{}"?0123456789 bdkpvwxjqz'
 KINDS = ["byte-level", "sentencepiece", "unigram", "wordpiece"]
 
 PLAIN = (
@@ -48,7 +48,7 @@ def save_model(folder="source", kind="byte-level", template=PLAIN):
     """Each kind keeps its settings in other files, as models of different ages do."""
     tokenizer, folder = library_tokenizer(kind), Path(folder)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
-    config = transformers.LlamaConfig(tokenizer.get_vocab_size() + 4, **sizes, max_position_embeddings=128)
+    config = transformers.LlamaConfig(vocab_size=tokenizer.get_vocab_size() + 4, **sizes, max_position_embeddings=128)
     config.pad_token_id, config.initializer_range = 3, 0.5
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     names = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "unk_token": "<unk>"}

@@ -39,7 +39,7 @@ def test_a_run_keeps_its_date(zoo_command, monkeypatch):
 @pytest.mark.parametrize("kind", ["byte-level", "unigram"])
 def test_a_released_run_goes_on_without_start_tokens(kind, zoo_command, monkeypatch):
     save_model(kind=kind)
-    path = write_rows("a.jsonl", [{"text": "the</s>"}] * 30)
+    path = write_rows("a.jsonl", [{"text": "the</s>"}] * 60)
     length = ["--trainer.max_steps=-1", "--trainer.max_epochs=1"]  # start tokens would make the epoch longer
     command = [*TUNE, "--data.path", path, "--data.seq_len=16", *length]
     with monkeypatch.context() as patch:  # as the release read a tokenizer

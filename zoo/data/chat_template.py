@@ -67,14 +67,18 @@ class ChatTemplate:
 
     @cached_property
     def end_tokens(self) -> tuple[int, ...]:
-        """The model's end tokens, and any other that the template puts after an answer."""
+        """The model's end tokens, and any other that the template puts after a last answer, or else after any."""
+        ends = self._after_an_answer(is_last=True) or self._after_an_answer(is_last=False)
+        return tuple(dict.fromkeys([*self.tokenizer.end_tokens, *ends]))
+
+    def _after_an_answer(self, is_last: bool) -> list[int]:
         question, answer = {"role": "user", "content": "a"}, {"role": "assistant", "content": _STAND_IN}
-        ends = list(self.tokenizer.end_tokens)
-        for messages in ([question, answer], [question, answer, question]):
-            with suppress(ZooError):
-                after = self._render(messages, None).partition(_STAND_IN)[2].lstrip()
-                ends += [token for text, token in self._added_tokens.items() if after.startswith(text)]
-        return tuple(dict.fromkeys(ends))
+        try:
+            text = self._render([question, answer] if is_last else [question, answer, question], None)
+        except ZooError:
+            return []
+        after = text.partition(_STAND_IN)[2].lstrip()
+        return [token for spelling, token in self._added_tokens.items() if after.startswith(spelling)]
 
     def _answer(self, text: str, messages: list[Message], turn: int, tools: Any) -> tuple[int, int]:
         """Where an assistant's turn lies in the text: from the end of its prompt through its end token.
@@ -93,6 +97,8 @@ class ChatTemplate:
         else:
             if _STAND_IN not in other:
                 raise ZooError("The chat template leaves the assistant's message out.")
+            if messages[turn].get("tool_calls") and text[start:end].strip() == messages[turn]["content"].strip():
+                raise ZooError("The chat template has no place for tool calls, and would leave them out.")
         if prompt and text.startswith(prompt):
             start = min(start, len(prompt))
         gap = _SPACE.match(text, end)
@@ -107,7 +113,8 @@ class ChatTemplate:
 
     @cached_property
     def _end_texts(self) -> list[str]:
-        return [text for text, token in self._added_tokens.items() if token in self.end_tokens]
+        ends = [*self.end_tokens, *self._after_an_answer(is_last=False)]
+        return [text for text, token in self._added_tokens.items() if token in ends]
 
     def _quoted(self, value: Any) -> Any:
         if isinstance(value, dict):
