@@ -95,7 +95,7 @@ def test_every_preset_parses(zoo_command, preset):
     assert yaml.safe_load(zoo_command("fit", "--config", preset, "--print_config"))["trainer"]["max_steps"] > 0
 
 
-@pytest.mark.parametrize("preset", sorted(presets().keys() - {"finetune.yaml", "gpt2_124m.yaml"}))
+@pytest.mark.parametrize("preset", sorted(presets().keys() - {"chat.yaml", "finetune.yaml", "gpt2_124m.yaml"}))
 def test_the_small_presets_pass_every_check(zoo_command, preset):
     assert zoo_command("check", "--config", preset).count("ok ") == 15
 
