@@ -41,12 +41,19 @@ def names_in(source: str, subfolder: str) -> list[str]:
     """The files in a model's subfolder, by the names that `fetch` takes. Without the hub, those that are cached."""
     folder = Path(source)
     if not folder.is_dir():
-        from huggingface_hub import list_repo_files
-
-        with suppress(Exception):  # as above
-            return [name for name in list_repo_files(source) if name.startswith(f"{subfolder}/")]
+        if names := listing(source):
+            return [name for name in names if name.startswith(f"{subfolder}/")]
         folder = (fetch(source, "tokenizer.json") or folder).parent
     return [f"{subfolder}/{file.name}" for file in sorted(folder.glob(f"{subfolder}/*"))]
+
+
+def listing(name: str) -> list[str] | None:
+    """All files of a model on the hub, or None if the hub does not tell."""
+    from huggingface_hub import HfApi
+
+    with suppress(Exception):  # as in `fetch`
+        return HfApi().list_repo_files(name)
+    return None
 
 
 def _is_known_absent(source: str, name: str) -> bool:

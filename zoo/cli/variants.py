@@ -125,7 +125,7 @@ def _require_comparable(job: Job) -> None:
             "trainer.max_time would score runs before their rates have decayed. Leave it out: "
             "--equal seconds gives each variant the baseline's time, with a whole schedule."
         )
-    if warning := job.data.store.warning:  # type: ignore[attr-defined]
+    if warning := job.data.warning:  # type: ignore[attr-defined]
         raise ZooError(warning)
 
 

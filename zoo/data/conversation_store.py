@@ -38,7 +38,6 @@ class ConversationStore:
     answer_bytes: np.ndarray  # for each conversation
     hashes: np.ndarray  # of each one's messages, whatever the tokenizer
     n_training: np.ndarray  # one number
-    warning = None  # as a TokenStore has
 
     def numbers(self, split: str) -> np.ndarray:
         numbers = np.arange(len(self.hashes))

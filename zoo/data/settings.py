@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from zoo.errors import ZooError
 from zoo.files import read_json
-from zoo.hub import fetch, names_in
+from zoo.hub import fetch, listing, names_in
 
 TOKENIZER_CONFIG, GENERATION_CONFIG, TEMPLATE = "tokenizer_config.json", "generation_config.json", "chat_template.jinja"
 TOKEN_MAP, ADDED_TOKENS, MORE_TEMPLATES = "special_tokens_map.json", "added_tokens.json", "additional_chat_templates"
@@ -105,8 +105,10 @@ def _fetch_optional(source: str, names: list[str]) -> dict[str, Path | None]:
             paths[name] = fetch(source, name)
         except ZooError:
             unknown.append(name)
+    if unknown and (listed := listing(source)):  # a mirror may not mark a file as absent, but it lists the others
+        unknown = [name for name in unknown if name in listed]
     if unknown:
-        warnings.warn(f"The hub did not say if {source} has {', '.join(unknown)}. Going on without.", stacklevel=2)
+        warnings.warn(f"Going on without any {', '.join(unknown)} of {source}: the hub failed.", stacklevel=2)
     return paths
 
 

@@ -100,6 +100,11 @@ class TextData(BatchSource):
         return self._stores[0]
 
     @property
+    def warning(self) -> str | None:
+        """Why scores on this data cannot be trusted, if they cannot."""
+        return next((store.warning for store in self._stores if isinstance(store, TokenStore) and store.warning), None)
+
+    @property
     def windows(self) -> Windows:
         if self._windows is None or self._windows.seq_len != self.seq_len:
             parts = {one.name: self._cut(one, store) for one, store in zip(self._entries, self._stores, strict=True)}
