@@ -60,8 +60,9 @@ def assert_equals_hf(ours, source, tasks, **options):
     theirs = simple_evaluate(model, tasks=tasks.split(","), task_manager=manager, bootstrap_iters=0, **options)
     for task in tasks.split(","):
         for our, their in zip(ours["samples"][task], theirs["samples"][task], strict=True):
-            assert leaves(our["resps"]) == pytest.approx(leaves(their["resps"]), rel=1e-4, abs=1e-4), task
-        scores = {key: value for key, value in theirs["results"][task].items() if "stderr" not in key}
+            expected = [pytest.approx(x, rel=1e-4, abs=1e-4) if type(x) is float else x for x in leaves(their["resps"])]
+            assert leaves(our["resps"]) == expected, task
+        scores = {key: value for key, value in theirs["results"][task].items() if "," in key and "stderr" not in key}
         assert {key: ours["results"][task][key] for key in scores} == pytest.approx(scores, rel=1e-3)
 
 
