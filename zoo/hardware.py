@@ -2,8 +2,12 @@
 
 import torch
 
-# Dense bf16 FLOP/s from the makers' data sheets. The first name found in the device's name counts.
-_PEAK_FLOPS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
+# Dense bf16 TFLOP/s from the makers' data sheets. The first name whose words are all in the device's name counts.
+_PEAK_TFLOPS = {"GB200": 2500, "B200": 2250, "H200 NVL": 835, "H200": 989, "GH200": 989}
+_PEAK_TFLOPS |= {"H100 PCIE": 756, "H100 NVL": 835, "H100": 989, "A100": 312, "A800": 312, "A40": 150, "A30": 165}
+_PEAK_TFLOPS |= {"A10": 125, "L40S": 362, "L4": 121, "RTX 5090": 210, "RTX 4090": 165, "RTX 3090": 71}
+_PEAK_TFLOPS |= {"MI355X": 2500, "MI325X": 1307, "MI300X": 1307}
+_OTHER_PEAK = {"MIG", "VF", "LAPTOP", "TI", "D"}  # a slice of a card, or a variant of it
 
 
 def best_device() -> torch.device:
@@ -25,7 +29,9 @@ def native_bf16(device: torch.device) -> bool:
 def peak_flops(device: torch.device) -> float | None:
     """The rate that MFU is measured against, or None for a device that is not listed."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return next((flops for known, flops in _PEAK_FLOPS.items() if known in name), None)
+    words = set(name.upper().replace("-", " ").split())
+    peaks = [1e12 * tflops for known, tflops in _PEAK_TFLOPS.items() if words.issuperset(known.split())]
+    return peaks[0] if peaks and words.isdisjoint(_OTHER_PEAK) else None
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -66,9 +66,11 @@ def test_muon_uses_bf16_only_where_it_is_native(monkeypatch, native):
             return func(*args, **kwargs or {})
 
     monkeypatch.setattr(muon, "native_bf16", lambda device: native)
+    weight = torch.nn.Parameter(torch.zeros(2, 16, 48))
+    weight.grad = torch.randn_like(weight)
     with Watch():
-        result = muon.orthogonalise(torch.randn(2, 48, 16))
-    values = torch.linalg.svdvals(result.float())
+        muon.MuonAdamW([{"params": [("w", weight)], "name": "muon", "lr": 1, "weight_decay": 0}], (0, 0), 0).step()
+    values = torch.linalg.svdvals(weight.detach())
     assert (torch.bfloat16 in dtypes) == native and values.min() > 0.6 and values.max() < 1.3
 
 

@@ -14,6 +14,7 @@ from zoo.training.cluster import Ranks
 from zoo.training.datamodule import TextData
 from zoo.training.messages import quiet, short_errors
 from zoo.training.module import LanguageModel
+from zoo.training.strategies import FSDP2Strategy
 from zoo.training.trainer import as_list, make_trainer
 
 
@@ -61,7 +62,7 @@ def main(argv: list[str]) -> None:
     data.fit_to(net, training=False)
     options = config.section("trainer")
     options |= {"precision": options["precision"] or "32-true", "val_check_interval": None}
-    if options["strategy"] == "fsdp2":
+    if options["strategy"] == "fsdp2" or isinstance(options["strategy"], FSDP2Strategy):
         options["strategy"] = "ddp"  # scoring holds no gradients or optimizer state to shard
     ranks = Ranks()
     stopper = StopOnSignal(ranks)

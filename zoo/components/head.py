@@ -46,7 +46,7 @@ class Head(Linear):
         return torch.stack([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks]).sum(0)
 
     def _chunk_rows(self, x: Tensor) -> int:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_exporting():  # whose graph must hold for any length
             return x.size(0) * x.size(1)
         return max(1, _CHUNK_LOGITS.get(x.device.type, 2**26) // self.out_features)
 

@@ -21,7 +21,8 @@ class ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, rows: int) -> Tensor:
         total, x_grad = x.new_zeros((), dtype=torch.float32), torch.empty_like(x)
-        weight_grad = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None  # a frozen head needs none
+        exact = torch.promote_types(weight.dtype, torch.float32)  # bf16 would lose the small chunks of a long sum
+        weight_grad = torch.zeros_like(weight, dtype=exact) if ctx.needs_input_grad[1] else None  # unless frozen
         for chunk, wanted, chunk_grad in zip(x.split(rows), targets.split(rows), x_grad.split(rows), strict=True):
             scores = linear(chunk, weight).float()
             torch.log_softmax(scores, 1, out=scores)  # all in place: many large temporaries would fragment the heap

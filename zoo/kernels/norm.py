@@ -13,9 +13,11 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     if inferring and weight is not None and x.numel() == x.size(-1) == weight.numel():
         mean_square = torch.linalg.vector_norm(x, dtype=torch.float32).item() ** 2 / x.numel()
         return torch.addcmul(x.new_zeros(1), x, weight, value=(mean_square + eps) ** -0.5)
+    if weight is not None and weight.dtype.itemsize > x.dtype.itemsize:  # the fused kernel takes one dtype
+        weight = weight.to(x.dtype)
     return F.rms_norm(x, x.shape[-1:], weight, eps)
 
 
-def gradient_norm(gradients: list[Tensor]) -> Tensor:
+def norm_of_all(tensors: list[Tensor]) -> Tensor:
     """`torch.nn.utils.get_total_norm`, which costs a tiny model's step 1% more."""
-    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))

@@ -17,3 +17,10 @@ def runs_while_tracing(function: F) -> F:
     """`torch.compiler.assume_constant_result`: it is called as a graph is traced, and is no part of that graph."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+def keep_graphs_whole_under_ddp() -> None:
+    """The compiler would cut each graph at DDP's buckets, and so a block's into several."""
+    import torch._dynamo
+
+    torch._dynamo.config.optimize_ddp = False

@@ -34,17 +34,20 @@ def parameter_groups(
         "matrices": (lr, decay),
         "vectors": (lr, 0.0),
     }
-    kinds, members = _kinds(net, muon_modules, declared or {}), dict[tuple[str, float, float], list[Any]]()
+    kinds, members = _kinds(net, muon_modules, declared or {}), dict[tuple[str, float, float, bool], list[Any]]()
     for name, parameter in net.named_parameters():
         if parameter.requires_grad:
             key = kinds[parameter], (lr_scales or {}).get(parameter, 1.0), (decay_scales or {}).get(parameter, 1.0)
-            members.setdefault(key, []).append((name, parameter))
+            is_scalar = parameter.dim() == 0  # a group of their own, since FSDP2 leaves them whole
+            members.setdefault((*key, is_scalar), []).append((name, parameter))
 
     groups = []
-    for key in sorted(members, key=lambda key: (list(settings).index(key[0]), key[1:] != (1, 1))):
-        kind, lr_scale, decay_scale = key
+    for group in sorted(members, key=lambda key: (list(settings).index(key[0]), key[1:] != (1, 1, False))):
+        kind, lr_scale, decay_scale, _ = group
         rate, weight_decay = settings[kind][0] * lr_scale, settings[kind][1] * decay_scale
-        groups.append({"params": members[key], "name": kind, "lr": rate, "peak_lr": rate, "weight_decay": weight_decay})
+        groups.append(
+            {"params": members[group], "name": kind, "lr": rate, "peak_lr": rate, "weight_decay": weight_decay}
+        )
     return groups
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from zoo.hardware import native_bf16
-from zoo.optim.shards import full_tensor, is_sharded, shard_like
+from zoo.optim.owners import over_replicas, over_shards
+from zoo.optim.shards import is_sharded, local_tensor
 from zoo.optim.state import key_state_by_name
 
 
@@ -21,6 +23,10 @@ class MuonAdamW(torch.optim.Optimizer):
 
     def __init__(self, groups: list[dict[str, Any]], betas: tuple[float, float], momentum: float) -> None:
         super().__init__(groups, {"betas": betas, "momentum": momentum, "fused": True})
+        self.replicas: Any = (
+            None  # the process group of the ranks that hold the same weights, and so can share the work
+        )
+        self.orthogonalise: Callable[[Tensor, torch.dtype], Tensor] = orthogonalise  # or its compiled form
         key_state_by_name(self)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -37,16 +43,41 @@ class MuonAdamW(torch.optim.Optimizer):
         if group["weight_decay"]:
             torch._foreach_mul_(params, 1 - group["lr"] * group["weight_decay"])
 
-        batches = defaultdict(list)  # equal shapes go together; shards go alone, so only one is ever whole
-        for index, param in enumerate(params):
-            batches[index if is_sharded(param) else param.shape].append(index)
+        directions = torch._foreach_lerp(grads, means, group["momentum"])  # Nesterov's momentum
+        for param, update in zip(params, self._updates(list(directions)), strict=True):
+            rate = group["lr"] * max(1, param.size(-2) / param.size(-1)) ** 0.5
+            local_tensor(param).sub_(update, alpha=rate)
+
+    def _updates(self, directions: list[Tensor]) -> list[Tensor]:
+        """This rank's part of each orthogonalised direction. Each matrix is the work of one rank."""
+        dtype = torch.bfloat16 if native_bf16(directions[0].device) else torch.float32
+        transform = partial(self._in_batches, dtype=dtype)
+        if not is_sharded(directions[0]):
+            return (
+                transform(directions)
+                if self.replicas is None
+                else over_replicas(transform, directions, dtype, self.replicas)
+            )
+        matrices = [direction for direction in directions if direction.dim() == 2]
+        stacks = [local_tensor(direction) for direction in directions if direction.dim() > 2]  # of whole matrices
+        of_matrices, of_stacks = (
+            iter(over_shards(transform, matrices, dtype) if matrices else ()),
+            iter(transform(stacks)),
+        )
+        return [next(of_matrices if direction.dim() == 2 else of_stacks) for direction in directions]
+
+    def _in_batches(self, directions: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+        """Orthogonalise equal shapes together."""
+        batches, updates = defaultdict(list), list(directions)
+        for index, direction in enumerate(directions):
+            if direction.numel():
+                batches[direction.shape].append(index)
         for batch in batches.values():
-            ahead = [grads[index].lerp(means[index], group["momentum"]) for index in batch]  # Nesterov's momentum
-            directions = torch.stack([full_tensor(direction) for direction in ahead])
-            updates = orthogonalise(directions.flatten(0, -3)).unflatten(0, directions.shape[:-2])
-            rate = group["lr"] * max(1, updates.size(-2) / updates.size(-1)) ** 0.5
-            for index, update in zip(batch, updates, strict=True):
-                params[index].sub_(shard_like(update, params[index]), alpha=rate)
+            stacked = torch.stack([directions[index] for index in batch])
+            results = self.orthogonalise(stacked.flatten(0, -3), dtype).unflatten(0, stacked.shape[:-2])
+            for index, result in zip(batch, results, strict=True):
+                updates[index] = result
+        return updates
 
     def _adamw(self, params: list[Any], group: dict[str, Any]) -> None:
         for param in params:
@@ -76,13 +107,13 @@ class MuonAdamW(torch.optim.Optimizer):
         return [self.state[param][name] for param in params]
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
+def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     """Bring the singular values of each of (N, rows, columns) close to 1, by Newton-Schulz iteration.
 
     The coefficients are Keller Jordan's: they trade exactness for a steep rise from zero.
     """
     x = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-12)
-    x = x.to(torch.bfloat16 if native_bf16(x.device) else torch.float32)
+    x = x.to(dtype)
     tall = x.size(1) > x.size(2)
     x = x.mT if tall else x
     for _ in range(5):

@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
+
+from zoo.kernels.norm import norm_of_all
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -12,6 +15,11 @@ def is_sharded(tensor: Any) -> bool:
 def full_tensor(tensor: Any) -> Tensor:
     """Gather the shards. Every rank must call this."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def local_tensor(tensor: Any) -> Tensor:
+    """This rank's shard, which shares its memory."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def shard_like(tensor: Tensor, model: Any) -> Tensor:
@@ -34,3 +42,10 @@ def shard_state(value: Any, param: Any) -> Any:
     from torch.distributed.tensor import DTensor
 
     return DTensor.from_local(value.to(param.device, copy=True), param.device_mesh)  # whole on every rank
+
+
+def total_norm(tensors: list[Tensor]) -> Tensor:
+    """The norm over all of them, sharded or not. Every rank must call this."""
+    sharded, plain = ([tensor for tensor in tensors if is_sharded(tensor) == wanted] for wanted in (True, False))
+    norms = [full_tensor(norm_of_all(kind)) for kind in (sharded, plain) if kind]
+    return norms[0] if len(norms) == 1 else torch.hypot(*norms)

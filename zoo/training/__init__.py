@@ -3,5 +3,6 @@
 from zoo.training.datamodule import TextData
 from zoo.training.fitting import fit
 from zoo.training.module import LanguageModel
+from zoo.training.strategies import FSDP2Strategy
 
-__all__ = ["LanguageModel", "TextData", "fit"]
+__all__ = ["FSDP2Strategy", "LanguageModel", "TextData", "fit"]

@@ -67,7 +67,8 @@ class Ranks(LeanCallback):
     group: Any = None
 
     def setup(self, trainer: Trainer, model: Any, stage: str) -> None:
-        self.group = dist.new_group(backend="gloo") if trainer.world_size > 1 else None
+        backend = None if trainer.strategy.root_device.type == "cpu" else "gloo"
+        self.group = dist.new_group(backend=backend) if trainer.world_size > 1 else None
 
     def highest(self, value: int) -> int:
         if self.group is None:

@@ -8,14 +8,13 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
-from torch.nn import Module, Parameter
 
 
 class QuickModule(LightningModule):
     """Lightning notes the current hook's name dozens of times a step, which `nn.Module.__setattr__` makes slow."""
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("_current_fx_name", "step", "rate", "grad_norm") and not isinstance(value, Module | Parameter):
+        if name in ("_current_fx_name", "latest_step", "latest_rate", "latest_grad_norm"):
             vars(self)[name] = value
         else:
             super().__setattr__(name, value)
@@ -71,3 +70,8 @@ def continue_log(logger: TensorBoardLogger, version: int | str, step: int) -> No
     """Write on in an earlier version, unless the user named one, and drop what it holds from `step` on."""
     if logger._version in (None, version):
         logger._version, logger._kwargs = version, logger._kwargs | {"purge_step": step}
+
+
+def skip_sigterm_broadcast(trainer: Trainer) -> None:
+    """With several ranks, Lightning makes the host wait for the device at each micro-batch, to pass on a SIGTERM."""
+    vars(trainer.fit_loop.epoch_loop)["_broadcast_sigterm_tensor"] = lambda: None

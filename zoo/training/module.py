@@ -5,14 +5,13 @@ import math
 import sys
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from zoo.components.head import Head
-from zoo.components.roles import Block, Decoder
+from zoo.components.roles import Decoder
 from zoo.components.terms import collect
 from zoo.data.sampler import Batch
 from zoo.data.store import fingerprint
@@ -29,6 +28,7 @@ from zoo.training import adapting, internals, recipe
 from zoo.training.connect import connect
 from zoo.training.score import Score
 from zoo.training.source import BatchSource
+from zoo.training.speedups import speed_up_net, speed_up_optimizer
 from zoo.training.step import Step, as_batch
 from zoo.values import coerce_arguments
 
@@ -48,7 +48,8 @@ class LanguageModel(internals.QuickModule):
         warmup_steps: Steps over which the rates rise from zero.
         decay_share: The last share of the run, over which the rates fall linearly.
         final_lr_share: The share of the peak to which they fall.
-        compile: Whether torch.compile is applied to each block and to the head.
+        compile: true compiles each block and the head; model compiles the whole model and Muon.
+        bf16_stream: Whether mixed precision also lowers the residual stream.
         schedule: How the rates change over the run.
         objective: What the model is trained to do.
         lr_scales: Factors on the rate, by patterns of parameter names: {"blocks.0.*": 0.5}.
@@ -71,7 +72,8 @@ class LanguageModel(internals.QuickModule):
         warmup_steps: int = 10,
         decay_share: float = 0.6,
         final_lr_share: float = 0.0,
-        compile: bool = False,
+        compile: bool | Literal["model"] = False,
+        bf16_stream: bool = False,
         schedule: recipe.Choice = "WarmupStableDecay",
         objective: recipe.Choice = "NextToken",
         lr_scales: dict[str, float] | None = None,
@@ -100,13 +102,13 @@ class LanguageModel(internals.QuickModule):
         self.schedule = make(Schedule, schedule, **{name: self.hparams[name] for name in Schedule.supplied})
         self.score = Score()
         self.tokenizer: Tokenizer | None = None  # known if the data is a source of ours
-        self.step: Step | None = None  # the optimizer step under way, or else the latest
-        self.grad_norm: Tensor | None = None  # the latest step's, before clipping
-        self.rate: float | None = None  # the latest step's, in the first group
+        self.latest_step: Step | None = None  # the optimizer step under way, or else the latest
+        self.latest_grad_norm: Tensor | None = None  # the latest step's, before clipping
+        self.latest_rate: float | None = None  # the latest step's, in the first group
         self.logged_names: set[str] = set()  # what has gone through `log` since metrics.csv last took it
-        recipe.freeze_and_validate(self.trained(), self.hparams)
+        recipe.freeze_and_validate(self.net_and_objective(), self.hparams)
 
-    def trained(self) -> nn.Module:
+    def net_and_objective(self) -> nn.Module:
         """The net and the objective, with the names that patterns and the optimizer's state go by."""
         return recipe.Joined(self.net, self.objective)
 
@@ -116,11 +118,11 @@ class LanguageModel(internals.QuickModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         batch = as_batch(batch)
-        if self.step is None or batch_idx % self.trainer.accumulate_grad_batches == 0:
-            self.step = Step(self.trainer, batch, batch_idx)
+        if self.latest_step is None or batch_idx % self.trainer.accumulate_grad_batches == 0:
+            self.latest_step = Step(self.trainer, batch, batch_idx)
         with collect() as terms:
             sums = self.objective(self.net, batch)
-        return self.step.add(sums, terms, batch)
+        return self.latest_step.add(sums, terms, batch)
 
     def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
         self.score.update(self(batch), as_batch(batch).n_targets, dataloader_idx)
@@ -131,23 +133,25 @@ class LanguageModel(internals.QuickModule):
             self.score.reset()
 
     def configure_optimizers(self) -> Optimizer:
-        return recipe.optimizer_for(self.trained(), self.hparams)
+        optimizer = recipe.optimizer_for(self.net_and_objective(), self.hparams)
+        speed_up_optimizer(optimizer, self.hparams["compile"], self._trainer)
+        return optimizer
 
     def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
         trainer = self.trainer
         if not trainer.lr_scheduler_configs:  # a subclass's scheduler, or a tuner's, takes the schedule's place
             set_rates(optimizer, self.schedule(trainer.global_step, self._total_steps()))
-        self.rate = float(optimizer.param_groups[0]["lr"])
+        self.latest_rate = float(optimizer.param_groups[0]["lr"])
         super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
-        if self.step is not None:
-            self.step.update_buffers()
+        if self.latest_step is not None:
+            self.latest_step.update_buffers()
             if internals.is_logging_step(trainer, trainer.global_step + 1):
-                self.log_dict(self.step.values, prog_bar=True)
+                self.log_dict(self.latest_step.values, prog_bar=True)
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
-        self.grad_norm = recipe.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
+        self.latest_grad_norm = recipe.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
 
     def log(self, name: str, *args: Any, **kwargs: Any) -> None:
         super().log(name, *args, **kwargs)
@@ -157,9 +161,7 @@ class LanguageModel(internals.QuickModule):
     def setup(self, stage: str) -> None:
         if source := self._source():
             connect(self, source, self.trainer, training=stage == "fit")
-        for module in self.net.modules():
-            if self.hparams["compile"] and isinstance(module, Block | Head):
-                module.compile()  # in place, so the weights keep their names and the blocks share one graph
+        speed_up_net(self.net, self.hparams["compile"], self.hparams["bf16_stream"], self.trainer)
 
     def on_save_checkpoint(self, saved: dict[str, Any]) -> None:
         if self._source():

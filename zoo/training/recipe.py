@@ -13,12 +13,11 @@ from torch.optim import Optimizer
 
 from zoo.components.roles import Block
 from zoo.errors import ZooError, require_within, suggest
-from zoo.kernels.norm import gradient_norm
 from zoo.models.declarations import parameter_kinds
 from zoo.optim.groups import matching, parameter_groups, scales
 from zoo.optim.muon import MuonAdamW
 from zoo.optim.optimizers import OURS, make_optimizer
-from zoo.optim.shards import full_tensor
+from zoo.optim.shards import is_sharded, total_norm
 from zoo.registry import describe, find, names, plain, resolve
 
 SLOTS = ("optimizer", "schedule", "objective")
@@ -121,9 +120,13 @@ def clip_gradients(optimizer: Optimizer, limit: float | None, algorithm: str | N
     params = [param for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
     if not params:
         return torch.zeros(())
-    norm = full_tensor(gradient_norm([param.grad for param in params]))
-    if limit and algorithm == "value":
-        torch.nn.utils.clip_grad_value_(params, limit)
-    elif limit:
-        torch.nn.utils.clip_grads_with_norm_(params, limit, norm)
+    norm = total_norm([param.grad for param in params])
+    if not limit:
+        return norm
+    for sharded in set(map(is_sharded, params)):  # FSDP2 leaves scalars whole, and torch takes no mix
+        kind = [param for param in params if is_sharded(param) == sharded]
+        if algorithm == "value":
+            torch.nn.utils.clip_grad_value_(kind, limit)
+        else:
+            torch.nn.utils.clip_grads_with_norm_(kind, limit, norm)
     return norm

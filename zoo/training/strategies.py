@@ -1,6 +1,7 @@
 """How a run is spread over devices."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from lightning import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning_utilities import apply_to_collection
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from zoo.components.context import Context
@@ -18,31 +19,66 @@ from zoo.errors import ZooError
 from zoo.optim.shards import full_tensor, shard_state
 from zoo.training.internals import LeanCallback
 
+_COMPUTE_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
 
 class FSDP2Strategy(DDPStrategy):
     """Shards weights, gradients and optimizer state over all ranks, and saves them as one ordinary checkpoint.
 
     The model is built, or restored, whole in each rank's host memory, so its weights are those of any other strategy.
-    It moves to the device one block at a time, as it is sharded.
+    It moves to the device one block at a time, as it is sharded. Under mixed precision the weights are gathered in the
+    lower one, and the gradients are reduced in fp32.
+
+    Args:
+        within_node: Whether to shard within each node and replicate across nodes.
+        reduce_once: Whether to reduce gradients once per optimizer step. Each rank then holds them whole, in fp32.
     """
+
+    def __init__(self, within_node: bool = False, reduce_once: bool = False) -> None:
+        super().__init__()
+        self.within_node, self.reduce_once = within_node, reduce_once
+        self.scalars: list[Tensor] = []  # FSDP2 cannot shard them, so every rank keeps its own
+        self.is_accumulating = False
 
     def model_to_device(self) -> None:
         self._module.score.to(self.root_device)
 
     def configure_ddp(self) -> None:
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard  # slow to import
 
-        model = self._module
-        for name, _ in model.named_parameters():
+        for name, _ in self._module.named_parameters():
             if not name.startswith(("net.", "objective.")):
                 raise ZooError(f"fsdp2 shards the net and the objective, so move the parameter {name} into either.")
-        mesh = init_device_mesh(self.root_device.type, (self.world_size,))
-        for block in reversed([module for module in model.modules() if isinstance(module, Block)]):
-            block.register_forward_hook(_output_last)
-            fully_shard(block, mesh=mesh)
-        for root in (model.net, model.objective):  # the embedding and the head stay in one group, and so stay tied
-            fully_shard(root, mesh=mesh)
+        shape = (self.num_nodes, self.num_processes) if self.within_node and self.num_nodes > 1 else (self.world_size,)
+        mesh = init_device_mesh(self.root_device.type, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+        self.scalars = [weight for weight in self._module.parameters() if weight.dim() == 0]
+        for scalar in self.scalars:
+            scalar.data = scalar.data.to(self.root_device)
+        shard(self._roots, mesh, _COMPUTE_DTYPES.get(self.precision_plugin.precision))
+
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        """Lightning puts this around each micro-batch but a step's last."""
+        self._set_accumulating(True)
+        yield
+        self._set_accumulating(False)
+
+    def _set_accumulating(self, is_accumulating: bool) -> None:
+        self.is_accumulating = is_accumulating
+        for root in self._roots:
+            if self.reduce_once:
+                root.set_requires_gradient_sync(not is_accumulating)
+            root.set_requires_all_reduce(not is_accumulating)  # across the nodes, under within_node
+
+    def post_backward(self, closure_loss: Tensor) -> None:
+        scalars = [scalar for scalar in self.scalars if scalar.requires_grad]
+        if scalars and not self.is_accumulating:
+            grads = torch.stack(
+                [torch.zeros_like(scalar) if scalar.grad is None else scalar.grad for scalar in scalars]
+            )
+            dist.all_reduce(grads)
+            for scalar, grad in zip(scalars, grads / self.world_size, strict=True):
+                scalar.grad = grad.to(scalar.dtype)
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         super().setup_optimizers(trainer)
@@ -67,12 +103,16 @@ class FSDP2Strategy(DDPStrategy):
 
     def reshard(self) -> None:
         """The root's weights stay gathered after a forward pass that has no backward pass."""
-        self._module.net.reshard()
-        self._module.objective.reshard()
+        for root in self._roots:
+            root.reshard()
 
     @property
     def _module(self) -> Any:
         return self.lightning_module
+
+    @property
+    def _roots(self) -> list[Any]:
+        return [self._module.net, self._module.objective]
 
     def _gathered(self, state: dict[str, Any]) -> dict[str, Any]:
         def to_first_rank(tensor: Tensor) -> Tensor | None:
@@ -80,6 +120,20 @@ class FSDP2Strategy(DDPStrategy):
             return gathered.cpu() if self.is_global_zero else None
 
         return apply_to_collection(state, Tensor, to_first_rank)
+
+
+def shard(roots: list[nn.Module], mesh: Any, compute_dtype: torch.dtype | None) -> None:
+    """Each block is a unit, and the rest of a root is one: the embedding and the head so stay tied."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # slow to import
+
+    policy = MixedPrecisionPolicy(compute_dtype, torch.float32) if compute_dtype else MixedPrecisionPolicy()
+    for root in roots:
+        scalars = {weight for weight in root.parameters() if weight.dim() == 0}
+        blocks = [module for module in root.modules() if isinstance(module, Block)]
+        for block in blocks:
+            block.register_forward_hook(_output_last)
+        for unit in (*reversed(blocks), root):
+            fully_shard(unit, mesh=mesh, mp_policy=policy, ignored_params=scalars)
 
 
 def _output_last(block: Block, args: tuple[Any, ...], output: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import (
     ModelCheckpoint,
     ProgressBar,
     StochasticWeightAveraging,
+    WeightAveraging,
 )
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.precision import Precision
@@ -77,14 +78,14 @@ def make_trainer(given: dict[str, Any]) -> Trainer:
     options |= {"logger": options.get("logger", False), "check_val_every_n_epoch": None}
     callbacks, plugins = (as_list(options.pop(name, None)) for name in ("callbacks", "plugins"))
     plugins.append(CheckpointFiles())
-    for callback in callbacks:
-        _admit(callback, options)
     plugins += cluster_plugins(plugins)
     if not isinstance(options["logger"], bool):
         options["logger"] = [_off_the_run_folder(logger, options) for logger in as_list(options["logger"])]
     if isinstance(strategy := options.get("strategy", "auto"), str):
         require_choice("trainer.strategy", strategy, _STRATEGIES)
         options["strategy"] = FSDP2Strategy() if strategy == "fsdp2" else strategy
+    for callback in callbacks:
+        _admit(callback, options)
     # We save and show progress ourselves, so Lightning is to add no callbacks for either.
     options["enable_checkpointing"] = any(isinstance(callback, Checkpoint) for callback in callbacks)
     options["enable_progress_bar"] = any(isinstance(callback, ProgressBar) for callback in callbacks)
@@ -109,6 +110,8 @@ def _off_the_run_folder(logger: Any, options: dict[str, Any]) -> Any:
 def _admit(callback: Any, options: dict[str, Any]) -> None:
     if isinstance(callback, GradientAccumulationScheduler | StochasticWeightAveraging):
         raise ZooError(f"{type(callback).__name__} goes by epochs, and cannot be used: Lightning sees a run as one.")
+    if isinstance(callback, WeightAveraging) and isinstance(options.get("strategy"), FSDP2Strategy):
+        raise ZooError(f"{type(callback).__name__} needs the whole model on each device. Use ddp in place of fsdp2.")
     if isinstance(callback, LearningRateMonitor | DeviceStatsMonitor) and not options["logger"]:
         raise ZooError(f"{type(callback).__name__} needs a logger. Add --trainer.logger true.")
     if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:  # keep it off the run's own last.ckpt

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from zoo.errors import Diverged, ZooError
 from zoo.io import checkpoint
-from zoo.optim.shards import full_tensor
+from zoo.optim.shards import total_norm
 from zoo.training.callbacks.between_steps import BetweenSteps
 from zoo.training.callbacks.recorder import Recorder
 from zoo.training.cluster import Ranks
@@ -55,7 +55,7 @@ class Checkpointer(BetweenSteps):
 
     def _write(self, trainer: Trainer, model: Any, is_best: bool) -> None:
         self.recorder.check_finite(trainer)
-        if not full_tensor(torch.nn.utils.get_total_norm(list(model.parameters()))).isfinite():
+        if not total_norm([weight.detach() for weight in model.parameters()]).isfinite():
             raise Diverged("weights", trainer.global_step)
         if is_best:  # first, since a run that resumes from last.ckpt would not come back to it
             trainer.save_checkpoint(self.run.last.with_name("best.ckpt"), weights_only=False)

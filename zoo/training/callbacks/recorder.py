@@ -52,16 +52,16 @@ class Recorder(BetweenSteps):
         self.clock += time.perf_counter() - started
 
     def on_train_batch_end(self, trainer: Trainer, model: Any, outputs: Any, batch: Any, index: int) -> None:
-        if model.step is None and outputs and "loss" in outputs:  # a subclass has its own training_step
+        if model.latest_step is None and outputs and "loss" in outputs:  # a subclass has its own training_step
             self.returned.append(outputs["loss"])
         if (index + 1) % trainer.accumulate_grad_batches:
             return
-        if model.step is None:  # Lightning has divided each by their number
+        if model.latest_step is None:  # Lightning has divided each by their number
             loss, self.returned = sum(self.returned, torch.zeros((), device=model.device)), []
         else:
-            loss = model.step.losses["train_loss"]
+            loss = model.latest_step.losses["train_loss"]
             loss = loss if trainer.world_size == 1 else loss * trainer.world_size
-        self.unread += [loss, torch.zeros_like(loss) if model.grad_norm is None else model.grad_norm]
+        self.unread += [loss, torch.zeros_like(loss) if model.latest_grad_norm is None else model.latest_grad_norm]
         if trainer.should_stop or is_logging_step(trainer, trainer.global_step):
             row = self._row(trainer, model)
             if trainer.loggers:
@@ -112,10 +112,12 @@ class Recorder(BetweenSteps):
         self.seconds += elapsed
         speed = (step - self.clock_step) * self.tokens_per_step / elapsed
         row = {"step": step, "tokens": step * self.tokens_per_step, "seconds": round(self.seconds, 3)}
-        row |= {} if model.step is None else model.step.values
+        row |= {} if model.latest_step is None else model.latest_step.values
         row |= {"train_loss": self.latest[0], "tokens_per_second": round(speed, 1)}
-        row["lr"] = float(trainer.optimizers[0].param_groups[0]["lr"]) if model.rate is None else model.rate
-        if model.grad_norm is not None:
+        row["lr"] = (
+            float(trainer.optimizers[0].param_groups[0]["lr"]) if model.latest_rate is None else model.latest_rate
+        )
+        if model.latest_grad_norm is not None:
             row["grad_norm"] = self.latest[1]
         if self.peak_speed:
             row["mfu"] = round(speed / self.peak_speed, 4)

@@ -16,6 +16,7 @@ from zoo.errors import Interrupted
 from zoo.training.callbacks.between_steps import BetweenSteps
 from zoo.training.callbacks.checkpointer import Checkpointer
 from zoo.training.cluster import Ranks
+from zoo.training.internals import skip_sigterm_broadcast
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")  # a closed terminal sends the third, SLURM the last two
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
@@ -45,6 +46,7 @@ class StopOnSignal(BetweenSteps):
         self._take_over(trainer)
 
     def on_train_start(self, trainer: Trainer, model: Any) -> None:
+        skip_sigterm_broadcast(trainer)
         self._take_over(trainer)
 
     def _take_over(self, trainer: Trainer) -> None:
