@@ -1,63 +1,75 @@
 """`zoo fit --config gpt2_124m.yaml` on one GPU, against a plain GPT-2 under `torch.compile` with fused AdamW.
 
-python -m benchmarks.gpu
+python -m benchmarks.gpu [flags of zoo fit, for both sides]
 
-Both take the preset's batch and micro-batch in bf16. The text is the default corpus as bytes, which needs no network;
-the vocabulary keeps its 50,304 rows.
+Both sides take the preset's sizes, activation, batches, clipping and precision, and wait for the GPU equally often. The
+text is the default corpus as bytes, which needs no network; the vocabulary keeps its 50,304 rows.
 """
 
-import csv
+import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
 
 import torch
-import yaml
 
 from benchmarks.plain_gpt import PlainGPT
 from benchmarks.table import Row, show
-from benchmarks.timing import python
+from zoo.cli.assemble import assemble
+from zoo.cli.settings import Settings
+from zoo.training.fitting import Job
 
-STEPS, WARMUP = 9, 2
-PRESET = Path(__file__).parents[1] / "configs/gpt2_124m.yaml"
-
-
-def ours() -> tuple[float, float]:
-    """Tokens per second and MFU, as the run logs them."""
-    with tempfile.TemporaryDirectory() as run:
-        flags = [f"--config={PRESET}", "--data.tokenizer=bytes", "--trainer.devices=1", f"--trainer.max_steps={STEPS}"]
-        flags += ["--trainer.log_every_n_steps=1", "--trainer.limit_val_batches=0"]
-        python("-m", "zoo", "fit", *flags, f"--trainer.default_root_dir={run}")
-        with Path(run, "metrics.csv").open() as file:
-            rows = list(csv.DictReader(file))[WARMUP:]
-    return median(float(row["tokens_per_second"]) for row in rows), median(float(row["mfu"] or "nan") for row in rows)
+INTERVAL = 3  # steps between two waits. The first interval holds the compilation, and the second is timed.
+FLAGS = ["--config=gpt2_124m.yaml", "--data.tokenizer=bytes", "--trainer.devices=1", "--trainer.limit_val_batches=0"]
+FLAGS += [f"--trainer.max_steps={2 * INTERVAL}", f"--trainer.log_every_n_steps={INTERVAL}"]
+FLAGS += ["--trainer.enable_checkpointing=false", "--trainer.enable_progress_bar=false"]
+VARIANTS = {
+    "the whole model compiled, bf16 stream": ["--model.compile=model", "--model.bf16_stream=true"],
+    "the whole model compiled": ["--model.compile=model"],
+    "block by block": [],
+}
 
 
-def plain() -> float:
-    sizes = yaml.safe_load(PRESET.read_text())["data"]
-    micro, turns = sizes["micro_batch_size"], sizes["global_batch_size"] // sizes["micro_batch_size"]
-    net = PlainGPT(50_304, width=768, heads=12, depth=12, context=1024, bias=True).cuda()
-    optimizer, compiled, times = net.adamw(6e-5, (0.9, 0.95)), torch.compile(net), []
-    for _ in range(STEPS):
-        started = time.perf_counter()
-        for windows in torch.randint(50_257, (turns, micro, 1025), device="cuda"):
-            with torch.autocast("cuda", torch.bfloat16):
-                loss = compiled(windows.clone()) / turns
+def job_for(flags: list[str], folder: Path | str) -> Job:
+    return assemble(Settings([*FLAGS, *flags, f"--trainer.default_root_dir={folder}"]))[0]
+
+
+def plain_speed(job: Job) -> float:
+    sizes, data, device = job.config["model"]["net"]["init_args"], job.data, job.trainer.strategy.root_device
+    names = ("vocab_size", "d_model", "n_heads", "n_layers", "context_length")
+    net = PlainGPT(*(sizes[name] for name in names), bias=True, gelu="tanh").to(device)
+    optimizer, compiled, (micro, per_step) = net.adamw(6e-5, (0.9, 0.95)), torch.compile(net), data.divide(1)
+    for step in range(2 * INTERVAL):
+        if step == INTERVAL:
+            started = time.perf_counter()
+        for first in range(step * data.global_batch_size, (step + 1) * data.global_batch_size, micro):
+            batch = data.training_batch(range(first, first + micro))
+            windows = torch.cat([batch.tokens[:, :1], batch.targets], 1)
+            windows = windows.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else windows
+            with torch.autocast(device.type, torch.bfloat16, enabled=job.trainer.precision == "bf16-mixed"):
+                loss = compiled(windows) / per_step
             loss.backward()
         torch.nn.utils.clip_grad_norm_(net.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - started)
-    return turns * micro * 1024 / median(times[WARMUP:])
+        if (step + 1) % INTERVAL == 0:
+            loss.item()
+    return INTERVAL * data.global_batch_size * data.seq_len / (time.perf_counter() - started)
 
 
-def measure() -> list[Row]:
-    (speed, mfu), baseline = ours(), plain()
-    cells = (f"{rate:,.0f} tokens/s, MFU {mfu * rate / speed:.1%}" for rate in (speed, baseline))
-    return [Row("GPT-2 124M", *cells, f"{speed / baseline:.2f}x")]
+def measure(flags: list[str]) -> list[Row]:
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        baseline = plain_speed(job_for(flags, folder))
+        for index, (name, own) in enumerate(VARIANTS.items()):
+            torch.compiler.reset()
+            (job := job_for([*flags, *own], Path(folder, str(index)))).train()
+            speed, mfu = job.history.rows[-1]["tokens_per_second"], job.history.rows[-1].get("mfu", float("nan"))
+            cells = (f"{rate:,.0f} tokens/s, MFU {mfu * rate / speed:.1%}" for rate in (speed, baseline))
+            rows.append(Row(f"GPT-2 124M, {name}", *cells, f"{speed / baseline:.2f}x"))
+            print(*rows[-1], sep=" | ", flush=True)  # at once, in case the time runs out
+    return rows
 
 
 if __name__ == "__main__":
-    show(measure())
+    show(measure(sys.argv[1:]))

@@ -6,9 +6,9 @@ from torch import Tensor, nn
 
 
 class Layer(nn.Module):
-    def __init__(self, width: int, heads: int, bias: bool) -> None:
+    def __init__(self, width: int, heads: int, bias: bool, gelu: str) -> None:
         super().__init__()
-        self.heads = heads
+        self.heads, self.gelu = heads, gelu
         self.norm1, self.norm2 = nn.LayerNorm(width, bias=bias), nn.LayerNorm(width, bias=bias)
         self.qkv, self.mix = nn.Linear(width, 3 * width, bias), nn.Linear(width, width, bias)
         self.up, self.down = nn.Linear(width, 4 * width, bias), nn.Linear(4 * width, width, bias)
@@ -16,14 +16,18 @@ class Layer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in self.qkv(self.norm1(x)).chunk(3, 2))
         x = x + self.mix(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
-        return x + self.down(F.gelu(self.up(self.norm2(x))))
+        return x + self.down(F.gelu(self.up(self.norm2(x)), approximate=self.gelu))
 
 
 class PlainGPT(nn.Module):
-    def __init__(self, vocab_size: int, width: int, heads: int, depth: int, context: int, bias: bool) -> None:
+    def __init__(
+        self, vocab_size: int, width: int, heads: int, depth: int, context: int, bias: bool, gelu: str = "none"
+    ) -> None:
         super().__init__()
         self.words, self.places = nn.Embedding(vocab_size, width), nn.Embedding(context, width)
-        self.layers = nn.Sequential(*(Layer(width, heads, bias) for _ in range(depth)), nn.LayerNorm(width, bias=bias))
+        self.layers = nn.Sequential(
+            *(Layer(width, heads, bias, gelu) for _ in range(depth)), nn.LayerNorm(width, bias=bias)
+        )
         for name, weight in self.named_parameters():
             if weight.dim() == 2:
                 nn.init.normal_(weight, std=0.02 / (2 * depth) ** 0.5 if ".mix." in name or ".down." in name else 0.02)

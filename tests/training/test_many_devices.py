@@ -1,7 +1,8 @@
 """What a step does as rank 0 of many, under torch's fake process group; and the numbers on real CPU ranks."""
 
+import math
 import os
-import sys
+import socket
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 
 import zoo
 from benchmarks.scaling import Collectives, as_first_rank
-from tests.helpers import assert_identical, assert_same_curve, finish, saved, start
+from tests.helpers import assert_identical, assert_same_curve, finish, saved
 from tests.training.test_distributed import DDP, launch
 from zoo import hardware
 from zoo.optim import muon
@@ -82,8 +83,8 @@ def test_an_fsdp2_step(corpus, nodes, once):
         ("all_to_all", torch.float32, ranks): 1,
         ("all_to_all", torch.bfloat16, ranks): 1,
     }
-    assert matrices == 1  # of 16: the costliest ones go to a rank each
-    assert [call.kind for call in calls if call.n_values < 99] == ["all_reduce"] * 5  # no broadcast of SIGTERM
+    assert matrices == math.ceil(4 * LAYERS / ranks)
+    assert [call.kind for call in calls if call.n_values < 99] == ["all_reduce"] * 4  # no broadcast of SIGTERM
 
 
 def test_sharding_within_a_node_crosses_the_nodes_once(corpus):
@@ -119,19 +120,22 @@ def test_shared_out_muon_with_a_scalar_matches_one_process_and_resumes_exactly(f
     finish(launch("run", *flags, *strategy))
     finish(launch("resumed", *flags, *strategy, "--ckpt_path=run/checkpoints/previous.ckpt"))
     assert_identical("run", "resumed")
-    finish(launch("one", *flags))
+    fit("one", *flags)
     assert_same_curve("one", "run", tolerance=2e-3)  # Muon may iterate in bf16
     gains = [saved(run)["state_dict"]["net.blocks.0.mlp.gain"] for run in ("one", "run")]
-    assert gains[1].shape == () and gains[1] != 1 and gains[1] == pytest.approx(gains[0], abs=1e-3)
+    assert gains[1].shape == () and gains[1] != 1 and abs(gains[1] - gains[0]) < 1e-3
 
 
 def test_four_ranks_sharded_within_two_nodes_in_bf16_match_one_process(fit):
     flags = ["--data.micro_batch_size=1", "--trainer.precision=bf16-mixed", "--trainer.max_steps=4"]
     fit("one", *flags)
     flags += ["--trainer.devices=2", "--trainer.num_nodes=2", "--trainer.strategy=FSDP2Strategy"]
-    command = ["-m", "zoo", "fit", "--config=tiny.yaml", "--trainer.default_root_dir=run", *flags]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    finish(start(*torchrun, "--nproc-per-node=4", *command, "--trainer.strategy.within_node=true"))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "SLURM_JOB_NAME": "zoo"}
+    job |= {"SLURM_NTASKS": "4", "SLURM_NTASKS_PER_NODE": "2"}
+    places = [{"SLURM_PROCID": str(n), "SLURM_NODEID": str(n // 2), "SLURM_LOCALID": str(n % 2)} for n in range(4)]
+    for rank in [launch("run", *flags, "--trainer.strategy.within_node=true", **job, **place) for place in places]:
+        finish(rank)
     assert_same_curve("one", "run", tolerance=0.02)
 
 
