@@ -35,6 +35,8 @@ def users_files(corpus):
 
 
 def shrunk(words, default_text):
+    if words[0] == "probe":
+        return [*words, "--steps=2", "--rates=0.01"]
     if words[0] not in ("fit", "compare") or "--help" in words:
         return words
     if "--trainer.devices" in words:  # tests/training/test_distributed.py runs the like of these

@@ -43,6 +43,7 @@ from zoo.data.sampler import Batch
 from zoo.inference.generation import generate
 from zoo.io.loading import load
 from zoo.lab.checks import check
+from zoo.lab.probes.tasks import Task
 from zoo.models.gpt import GPT
 from zoo.models.looped import LoopedGPT
 from zoo.models.ngram import NGramGPT
@@ -101,6 +102,7 @@ __all__ = [
     "SinkAttention",
     "SoftmaxRouter",
     "SwiGLU",
+    "Task",
     "TransformerDecoderBlock",
     "WarmupStableDecay",
     "YaRNRotaryPositions",

@@ -22,7 +22,7 @@ Description = dict[str, Any]
 
 
 class Component:
-    """What can be registered, apart from optimizers: a part of a model, a schedule or an objective."""
+    """What can be registered, apart from optimizers: a part of a model, a schedule, an objective or a task."""
 
     sizes: ClassVar[tuple[str, ...]] = ()  # what a role's constructor takes by position, ahead of its options
     supplied: ClassVar[tuple[str, ...]] = ()  # keywords that are no options, since the trainer has settings for them

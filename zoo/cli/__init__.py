@@ -20,6 +20,7 @@ COMMANDS = {
     "list": "Show the parts, models and presets.",
     "check": "Test a part, or a config's model, for silent faults.",
     "compare": "Train variants over several seeds, and say which is better.",
+    "probe": "Train small models on generated tasks, to show what an architecture can do.",
 }
 HELP = "\n".join(
     [

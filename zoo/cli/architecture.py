@@ -53,6 +53,11 @@ def describe_recipe(settings: list[Setting]) -> dict[str, Description | str]:
     }
 
 
+def describe_part(key: str, name: str, role: type, settings: Iterable[Setting]) -> Description:
+    """The registered class `name`, with the options that the settings under `key` give it."""
+    return _describe(key, _named(name), settings, role)
+
+
 def with_vocabulary(net: Description, vocab_size: int) -> Description:
     if "vocab_size" not in registry.options(registry.find(net["class_path"])):
         return net
@@ -63,14 +68,14 @@ def _named(name: str) -> Description:
     return {"class_path": name, "init_args": {}}
 
 
-def _describe(key: str, part: Any, settings: Iterable[Setting]) -> Any:
+def _describe(key: str, part: Any, settings: Iterable[Setting], role: type | None = None) -> Any:
     """`part` is a description, or the name of one of our own two optimizers, which have no options."""
     for setting in settings:
         if setting.key == "model.optimizer" == key and setting.value in OURS:
             part = str(setting.value)
         elif setting.is_under(key):
             try:
-                part = _changed(part, _nested(setting.key, key, setting.value), _ROLES[key], key)
+                part = _changed(part, _nested(setting.key, key, setting.value), role or _ROLES[key], key)
             except ZooError as error:
                 raise setting.error(error) from None
     return part if part in OURS else registry.describe(registry.resolve(part))

@@ -8,10 +8,11 @@ import torch
 from zoo.cli.arguments import SOURCE, Parser
 from zoo.components.roles import Decoder
 from zoo.data.tokenizers import Tokenizer
-from zoo.errors import ZooError
+from zoo.errors import ZooError, require_positive
 from zoo.hardware import best_device
 from zoo.io.dtypes import float_dtype
 from zoo.io.loading import load
+from zoo.models.lengthen import lengthened
 
 _OPTIONS = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop", "special_tokens")
 
@@ -31,6 +32,7 @@ def add_generation_flags(parser: Parser) -> None:
 
 def add_device_flags(parser: Parser) -> None:
     add = parser.add_argument
+    add("--context_length", type=int, metavar="N", help="tokens read at once; more than its own if the positions allow")
     add("--device", metavar="D", help="cpu, cuda, cuda:1 or mps; by default the best present")
     add("--dtype", default="float32", metavar="T", help="float32 (the default), bfloat16 or float16")
 
@@ -43,6 +45,10 @@ def generation_options(args: Namespace) -> dict[str, Any]:
 def open_model(args: Namespace) -> tuple[Decoder, Tokenizer]:
     dtype, device = float_dtype(args.dtype, "--dtype"), _device(args.device)
     net, tokenizer = load(args.source, dtype=dtype)
+    if args.context_length is not None:
+        require_positive(**{"--context_length": args.context_length})
+        net = lengthened(net, args.context_length)
+        net.context_length = args.context_length  # it may also be shorter
     return net.to(device), tokenizer
 
 

@@ -10,6 +10,7 @@ from zoo.cli.arguments import Parser
 from zoo.cli.yaml_files import presets
 from zoo.components.roles import Attention, Block, Decoder, FeedForward, Norm, Positions
 from zoo.components.routers import Router
+from zoo.lab.probes.tasks import Task, task_name
 from zoo.objectives import Objective
 from zoo.optim.schedules import Schedule
 from zoo.registry import PARTS, names, options
@@ -37,6 +38,8 @@ def main(argv: list[str]) -> None:
     for role, slot in SLOTS.items():
         print(f"{'Models' if role is Decoder else role.__name__} (--{slot} NAME)")
         print(*_entries(role), sep="\n", end="\n\n")
+    tasks = [entry(PARTS[name], task_name(PARTS[name])) for name in names(Task)]
+    print("Task (zoo probe --tasks NAME)", *tasks, sep="\n", end="\n\n")
     gallery = {name: path for name, path in presets().items() if name.startswith("tiny_")}
     others = {name: path for name, path in presets().items() if name not in gallery}
     print("Presets (--config NAME)", *map(preset_entry, others.values()), sep="\n", end="\n\n")
@@ -58,9 +61,9 @@ def _entries(role: type) -> list[str]:
     return entries
 
 
-def entry(cls: type) -> str:
+def entry(cls: type, title: str = "") -> str:
     """A part's name and the first line of its docstring, then its options with their defaults."""
-    lines = [f"  {cls.__name__:25} {inspect.cleandoc(cls.__doc__ or '').partition(chr(10))[0]}".rstrip()]
+    lines = [f"  {title or cls.__name__:25} {inspect.cleandoc(cls.__doc__ or '').partition(chr(10))[0]}".rstrip()]
     words = []
     for name, option in options(cls).items():
         default = getattr(option.default, "__name__", option.default)

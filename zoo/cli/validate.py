@@ -1,5 +1,7 @@
 """`zoo validate`."""
 
+from pathlib import Path
+
 from zoo.cli.architecture import is_part
 from zoo.cli.arguments import SOURCE, Parser
 from zoo.cli.assemble import stored_settings
@@ -8,6 +10,8 @@ from zoo.cli.settings import Setting, Settings
 from zoo.errors import ZooError
 from zoo.io import checkpoint
 from zoo.io.loading import checkpoint_in, load
+from zoo.models.lengthen import lengthened
+from zoo.training.by_position import LossByPosition
 from zoo.training.callbacks.display import figures, headline
 from zoo.training.callbacks.signals import StopOnSignal
 from zoo.training.cluster import Ranks
@@ -24,6 +28,8 @@ def parser() -> Parser:
     parser.add_argument("--ckpt_path", metavar="FILE", help="names the source too")
     parser.add_argument("--data.path", metavar="PATH", help="the text; by default a run's own")
     parser.add_argument("--data.val_share", metavar="SHARE", help="the last share that is scored: 0.1, or 1 for all")
+    parser.add_argument("--data.seq_len", metavar="N", help="may exceed the model's context, if its positions allow")
+    parser.add_argument("--plot", metavar="FILE", help="draw the loss by position into this .png, .svg or .pdf")
     parser.add_argument("--trainer.precision", metavar="P", help="32-true by default")
     parser.epilog = "The other --data.* and --trainer.* options, and --config, are those of `zoo fit`."
     return parser
@@ -34,6 +40,7 @@ def main(argv: list[str]) -> None:
         parser().print_help()
         return
     settings = Settings(argv if argv[0].startswith("-") else ["--ckpt_path", *argv])
+    plot = _take_plot(settings)
     sources = [str(setting.value) for setting in settings if setting.key == "ckpt_path" and setting.value]
     if len(set(sources)) != 1:
         raise ZooError("Name one model to score, first: zoo validate SOURCE [--data.path PATH]")
@@ -59,7 +66,9 @@ def main(argv: list[str]) -> None:
     data_options = config.section("data")
     data_options |= {"tokenizer": tokenizer, "vocab_size": None}
     data = TextData(**data_options)
+    own_length, net = net.context_length, lengthened(net, data.seq_len)
     data.fit_to(net, training=False)
+    by_position = LossByPosition(net, data.seq_len) if plot else None
     options = config.section("trainer")
     options |= {"precision": options["precision"] or "32-true", "val_check_interval": None}
     if options["strategy"] == "fsdp2" or isinstance(options["strategy"], FSDP2Strategy):
@@ -70,6 +79,17 @@ def main(argv: list[str]) -> None:
         trainer = make_trainer(options | {"callbacks": [*as_list(options["callbacks"]), ranks, stopper]})
         if trainer.is_global_zero:
             print(headline(net, data, trainer), *data.notes(), sep="\n", flush=True)
-        results = trainer.validate(LanguageModel(net), data, verbose=False)
+        results = trainer.validate(by_position or LanguageModel(net), data, verbose=False)
     if trainer.is_global_zero and results:
         print(figures(dict(results[0])))
+        if plot and by_position:
+            by_position.plot(plot, own_length)
+
+
+def _take_plot(settings: Settings) -> Path | None:
+    """--plot is this command's own, so it must not reach the settings of `zoo fit`."""
+    name = settings.last("plot")
+    settings[:] = [setting for setting in settings if setting.key != "plot"]
+    if name and Path(name).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ZooError(f"--plot takes the name of a .png, .svg or .pdf file, not {name}.")
+    return Path(name).expanduser() if name else None

@@ -1,0 +1,75 @@
+"""`zoo probe`."""
+
+import itertools
+from argparse import Namespace
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from zoo.cli.arguments import Parser
+from zoo.cli.settings import split_values, typed
+from zoo.errors import ZooError, require_positive, require_within
+from zoo.files import locked
+from zoo.lab.workers import Workers, preload
+
+
+def parser() -> Parser:
+    example = "zoo probe tiny_llama.yaml tiny_mamba2.yaml --tasks recall,parity --out probes"
+    parser = Parser("probe", "CONFIG [CONFIG ...] --out FOLDER [--model.net.* ...]", example)
+    add = parser.add_argument
+    add("--out", required=True, metavar="FOLDER", help="holds the results")
+    add("--tasks", metavar="A,B", help="by default all that `zoo list` shows")
+    add("--vary", action="append", default=[], metavar="KEY=A,B", help="a variant for each value")
+    add("--rates", metavar="A,B", help="the rates to try, in place of the usual three")
+    add("--steps", type=int, metavar="N", help="the most steps at each rate, in place of each task's own number")
+    add("--seed", type=int, default=0, metavar="N", help="of the weights and the examples; 0 by default")
+    add("--workers", type=int, metavar="N", help="models trained at once; by default one per core")
+    parser.epilog = "Set a task's option as --recall.length 64. After an interruption, the same command goes on."
+    return parser
+
+
+def main(argv: list[str]) -> None:
+    args, rest = parser().parse_known_args(argv)
+    configs = list(itertools.takewhile(lambda word: not word.startswith("-"), rest))
+    shared = rest[len(configs) :] + [word for plugin in args.plugin for word in ("--plugin", plugin)]
+    if not configs:
+        raise ZooError("Name one or more configs, first: zoo probe CONFIG [CONFIG ...] --out FOLDER")
+    require_positive(**{"--steps": args.steps, "--workers": args.workers})
+    require_within(0, 2**32, **{"--seed": args.seed})
+    args.rates = args.rates and _rates(args.rates)
+    preload("zoo.cli.probe_trials", "torch._dynamo")
+    _probe(configs, shared, args)
+
+
+def _rates(listed: str) -> list[float]:
+    rates = [typed(rate, float, "--rates") for rate in split_values(listed)]
+    for rate in rates:
+        require_positive(**{"--rates": rate})
+    return list(dict.fromkeys(rates))
+
+
+def _probe(configs: list[str], shared: list[str], args: Namespace) -> None:
+    # These take seconds to import, which the workers' server now spends on its own imports.
+    from zoo.cli.probe_trials import plan
+    from zoo.lab.probes.report import accuracies, write_report
+    from zoo.lab.probes.trial import Outcome, Trial, run
+
+    def show(trial: Trial, outcome: Outcome) -> None:
+        scores = ", long ".join(filter(None, accuracies(asdict(outcome))))
+        print(f"[{next(done)}/{len(trials)}] {trial}: {scores}", flush=True)
+
+    trials, out, done = plan(configs, shared, args), Path(args.out).expanduser(), itertools.count(1)
+    if (out / "results.csv").exists() and not (out / "trials").is_dir():
+        raise ZooError(f"{out} holds a results.csv that is not a probe's. Pass another --out.")
+    (out / "trials").mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locked(out / ".lock", wait=False))
+        except TimeoutError:
+            raise ZooError(f"Another command is using {out}. Wait for it, or pass another --out.") from None
+        workers = Workers(args.workers or torch.get_num_threads(), threads=1)  # so their number changes no result
+        outcomes = workers.map(partial(run, folder=out / "trials"), trials, show)
+        print(f"\n{write_report(trials, outcomes, out)}\n\nWrote report.md, results.csv and accuracy.png in {out}")

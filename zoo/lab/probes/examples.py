@@ -1,0 +1,86 @@
+"""A task's examples as a source of batches, and a model's accuracy on fresh ones."""
+
+import math
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from zoo.components.roles import Decoder
+from zoo.data.sampler import IGNORE, Batch, mix
+from zoo.errors import ZooError, locate
+from zoo.lab.probes.tasks import Task
+from zoo.training.source import BatchSource
+from zoo.training.users_code import code_hash
+
+ROWS = 32  # examples in a batch
+LONGER = 4  # the long test has so many times the training length
+
+TRAINING, VALIDATION, TEST = range(3)  # each has examples of its own
+
+
+class Examples(BatchSource):
+    """Steps take a quarter, a half, three quarters and all of the task's length in turn.
+
+    The short examples get learning started, and one fixed length would let a model answer by position alone.
+    """
+
+    def __init__(self, task: Task, seed: int) -> None:
+        super().__init__(task.length, ROWS, None)
+        self.task, self.seed = task, seed
+        self.lengths = [math.ceil(task.length * quarters / 4) for quarters in (1, 2, 3, 4)]
+
+    def training_batch(self, numbers: range) -> Batch:
+        step = numbers.start // ROWS
+        return self.draw(TRAINING, step, self.lengths[step % len(self.lengths)])
+
+    def identity(self) -> dict[str, Any]:
+        task = self.task
+        return {"length": task.length, "scored_share": task.scored_share, "task (its code)": code_hash(type(task))}
+
+    def draw(self, split: int, number: int, length: int) -> Batch:
+        seed_generators(mix(self.seed, split, number))
+        try:
+            return _checked(self.task.sample(ROWS, length), length, self.task.vocab_size)
+        except Exception as error:
+            raise ZooError(f"{type(self.task).__name__}.sample({ROWS}, {length}) failed.\n{locate(error)}") from error
+
+    @torch.no_grad()
+    def accuracy(self, net: Decoder, split: int, length: int, n_batches: int) -> float:
+        """The share of the scored answers that are the model's likeliest token."""
+        was_training, right, total = net.training, 0, 0
+        net.eval()
+        for number in range(n_batches):
+            tokens, targets, _ = self.draw(split, number, length)
+            first = int(tokens.size(1) * (1 - self.task.scored_share))
+            logits, answers = net(tokens)[:, first:], targets[:, first:]
+            right += int(((logits.argmax(-1) == answers) & logits.isfinite().all(-1)).sum())
+            total += int((answers != IGNORE).sum())
+        net.train(was_training)
+        if not total:
+            raise ZooError(f"{type(self.task).__name__} gives no answers to score in examples of {length} tokens.")
+        return right / total
+
+
+def seed_generators(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+def _checked(batch: Any, length: int, vocab_size: int) -> Batch:
+    if not (isinstance(batch, tuple) and len(batch) > 1 and all(map(_is_table_of_ids, batch[:2]))):
+        raise ZooError("It must return (tokens, targets), two int64 tensors of the shape (rows, length).")
+    tokens, targets = batch[:2]
+    if tokens.shape != targets.shape or len(tokens) != ROWS or not 0 < tokens.size(1) <= length:
+        raise ZooError(f"Its tokens have the shape {tuple(tokens.shape)}, and its targets {tuple(targets.shape)}.")
+    ids = torch.cat([tokens.flatten(), targets[targets != IGNORE]])
+    if ids.min() < 0 or ids.max() >= vocab_size:
+        raise ZooError(f"Its ids go from {ids.min()} to {ids.max()}, but its vocab_size is {vocab_size}.")
+    return Batch(tokens, targets)
+
+
+def _is_table_of_ids(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype is torch.int64 and value.dim() == 2
