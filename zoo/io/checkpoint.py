@@ -28,6 +28,7 @@ def header(net: Decoder, tokenizer: Tokenizer | None) -> Checkpoint:
     return {
         "zoo_format": FORMAT,
         "net": description_of(net),
+        "family": net.family,
         "users_parts": [name for name, cls in PARTS.items() if not is_built_in(cls)],
         "tokenizer": tokenizer and tokenizer.describe(),
     }

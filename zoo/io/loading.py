@@ -70,10 +70,11 @@ def _read(source: str | Path, dtype: torch.dtype, within: tuple[Path, ...] = ())
         net.to(torch.promote_types(next(net.parameters()).dtype, dtype))  # a small update would vanish in bf16
         net.load_state_dict(own, strict=False)
     else:
-        net = build_with_weights(checkpoint.description_in(saved), own)
+        net = build_with_weights(checkpoint.description_in(saved), own, torch.float32 if "lora" in saved else dtype)
+        net.family = saved.get("family")
     if "lora" in saved:
         merge(net, weights, saved["lora"]["scale"])
-    return net if dtype is torch.float32 and "lora" not in saved else net.to(dtype), tokenizer
+    return net.to(dtype) if "lora" in saved else net, tokenizer
 
 
 def checkpoint_in(source: str | Path) -> Path | None:
