@@ -101,7 +101,7 @@ class _StopWhenDecided(LeanCallback):
         self.data, self.diverged = data, False
 
     def on_train_batch_end(self, trainer: Any, model: Any, *_: Any) -> None:
-        self.diverged = not math.isfinite(model.grad_norm)
+        self.diverged = not math.isfinite(model.latest_grad_norm)
         is_due = trainer.global_step % _STEPS_BETWEEN_CHECKS == 0
         trainer.should_stop = self.diverged or (is_due and self._is_solved(model.net))
 
