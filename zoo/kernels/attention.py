@@ -8,11 +8,36 @@ from torch import Tensor
 
 from zoo.kernels import short_attention
 from zoo.kernels.masks import Mask
+from zoo.kernels.tracing import must_not_branch
 
 # (score, head, q_position, k_position) -> score, elementwise over tensors that broadcast
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 CPU_KERNEL = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # as a FLOP counter sees it
+
+
+# Up to this many tokens, a mask or the scores of all pairs take little memory, and one call is the fastest.
+CPU_SHORT, GPU_SHORT = 512, 4096
+
+
+def is_long(q: Tensor, k: Tensor) -> bool:
+    """Whether there are too many pairs of a query and a key to hold a number for each."""
+    if must_not_branch():
+        return False
+    short = CPU_SHORT if q.is_cpu else GPU_SHORT
+    return q.size(2) > short // 8 and q.size(2) * k.size(2) > short**2
+
+
+def scale_of(q: Tensor, scale: float | None) -> float:
+    return q.size(3) ** -0.5 if scale is None else scale
+
+
+def fusable(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The three with one width and adjacent channels, without which torch writes the scores out. Zeros fill them up."""
+    width = max(q.size(3), v.size(3))
+    parts = [part if part.size(3) == width else F.pad(part, (0, width - part.size(3))) for part in (q, k, v)]
+    q, k, v = (part if part.stride(3) == 1 else part.contiguous() for part in parts)
+    return q, k, v
 
 
 def fused_attention(
@@ -21,6 +46,8 @@ def fused_attention(
     """`F.scaled_dot_product_attention` with grouped heads, equal to it up to rounding."""
     if is_causal and short_attention.suits(q, k, v):
         return short_attention.causal(q, k, v, scale)
+    if q.size(3) != v.size(3) and is_long(q, k):
+        return fused_attention(*fusable(q, k, v), mask, is_causal, scale_of(q, scale))[..., : v.size(3)]
     grouped = k.size(1) != q.size(1)
     if grouped and not is_causal and q.size(2) == 1:  # as one head's queries, a group reads its keys once
         batch, heads, _, head_dim = q.shape
@@ -44,9 +71,9 @@ def dense_attention(
     """The plain path, which the others must equal. Its memory grows with n_queries x n_keys."""
     if not score_mods and sinks is None:  # the fused kernel can neither change scores nor add sinks
         return fused_attention(q, k, v, mask.dense(), False, scale)
-    n_heads, n_queries, head_dim = q.shape[1:]
+    n_heads, n_queries = q.shape[1:3]
     k, v = (part.repeat_interleave(n_heads // part.size(1), 1) for part in (k, v))
-    scores = (q @ k.mT).to(torch.promote_types(q.dtype, torch.float32)) * (head_dim**-0.5 if scale is None else scale)
+    scores = (q @ k.mT).to(torch.promote_types(q.dtype, torch.float32)) * scale_of(q, scale)
     head = torch.arange(n_heads, device=q.device).view(1, -1, 1, 1)
     for score_mod in score_mods:
         scores = score_mod(scores, head, mask.queries.position[:, None, :, None], mask.keys.position[:, None, None, :])

@@ -24,3 +24,13 @@ def keep_graphs_whole_under_ddp() -> None:
     import torch._dynamo
 
     torch._dynamo.config.optimize_ddp = False
+
+
+def must_not_branch() -> bool:
+    """Whether an export, a trace or a `torch.func` transform needs one path for all sizes and values."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    """False for the meta and fake tensors with which memory and FLOPs are counted."""
+    return not tensor.is_meta and not isinstance(tensor, torch._subclasses.FakeTensor)
