@@ -126,7 +126,7 @@ def test_configs_as_people_type_them(zoo_command, encoding):
         ("generate run --temprature 1", ["Did you mean --temperature"]),
         ("generate run --temperature -1", ["temperature"]),
         ("generate run --device cuda:99", ["--device cuda:99"]),
-        ("generate run --dtype int8", ["--dtype"]),
+        ("generate run --dtype int4", ["--dtype"]),
         ("validate run --model.net.d_model 8", ["--model.net.d_model"]),
         ("validate --data.path corpus.txt", ["SOURCE"]),
         ("check", ["NAME"]),

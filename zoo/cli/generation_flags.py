@@ -10,11 +10,11 @@ from zoo.components.roles import Decoder
 from zoo.data.tokenizers import Tokenizer
 from zoo.errors import ZooError, require_positive
 from zoo.hardware import best_device
-from zoo.io.dtypes import float_dtype
+from zoo.io.dtypes import weight_dtype
 from zoo.io.loading import load
 from zoo.models.lengthen import lengthened
 
-_OPTIONS = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop", "special_tokens")
+_OPTIONS = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop", "special_tokens", "stride", "compile")
 
 
 def add_generation_flags(parser: Parser) -> None:
@@ -27,6 +27,8 @@ def add_generation_flags(parser: Parser) -> None:
     add("--seed", type=int, metavar="N", help="makes sampling repeatable")
     add("--stop", action="append", default=[], metavar="TEXT", help="end before this text; may be repeated")
     add("--special_tokens", action="store_true", help="read markers such as <|im_start|> in the prompt as tokens")
+    add("--stride", type=int, default=1, metavar="N", help="past the context, drop N tokens at once to keep the pace")
+    add("--compile", action="store_true", help="decode faster, after a wait for torch.compile")
     add_device_flags(parser)
 
 
@@ -34,7 +36,7 @@ def add_device_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("--context_length", type=int, metavar="N", help="tokens read at once; more than its own if the positions allow")
     add("--device", metavar="D", help="cpu, cuda, cuda:1 or mps; by default the best present")
-    add("--dtype", default="float32", metavar="T", help="float32 (the default), bfloat16 or float16")
+    add("--dtype", default="float32", metavar="T", help="float32 (the default), bfloat16, float16 or int8")
 
 
 def generation_options(args: Namespace) -> dict[str, Any]:
@@ -43,7 +45,7 @@ def generation_options(args: Namespace) -> dict[str, Any]:
 
 
 def open_model(args: Namespace) -> tuple[Decoder, Tokenizer]:
-    dtype, device = float_dtype(args.dtype, "--dtype"), _device(args.device)
+    dtype, device = weight_dtype(args.dtype, "--dtype"), _device(args.device)
     net, tokenizer = load(args.source, dtype=dtype)
     if args.context_length is not None:
         require_positive(**{"--context_length": args.context_length})

@@ -10,7 +10,7 @@ from zoo.components.places import cached_places, own_places, with_prefix
 from zoo.components.roles import Positions, ScoreMod
 from zoo.kernels.attention import fused_attention
 from zoo.kernels.masked_attention import masked_attention
-from zoo.kernels.masks import Mask
+from zoo.kernels.masks import Mask, Places
 
 
 def attend(
@@ -42,13 +42,13 @@ def attend(
         expand: Turns `k` and `v` into the keys and values after the cache, which so holds only their compressed form.
     """
     positions = context.encoding if positions is None else positions
-    q, k, v = _rotate_and_cache(q, k, v, context, positions)
+    q, k, v, keys = _rotate_and_cache(q, k, v, context, positions, window)
     if expand is not None:
         k, v = expand(k, v)
     bias = None if positions is None else positions.score_mod(q.size(1))
     score_mods = [mod for mod in (score_mod, bias) if mod is not None]
 
-    is_only_causal = context.real is None and context.documents is None and window is None
+    is_only_causal = keys is None and context.real is None and context.documents is None and window is None
     if is_only_causal and not score_mods and sinks is None:
         if q.size(2) >= k.size(2):  # the kernel's own causal mask aligns top-left, so it needs a square
             return fused_attention(q, k, v, None, True, scale)
@@ -56,19 +56,22 @@ def attend(
             return fused_attention(q, k, v, None, False, scale)
 
     queries = own_places(context)
-    keys = queries if context.cache is None else cached_places(context)
+    if keys is None:
+        keys = queries if context.cache is None else cached_places(context)
     mask = Mask(queries, with_prefix(keys, k.size(2) - keys.slot.size(1)), window)
     return masked_attention(q, k, v, mask, scale, score_mods, sinks)
 
 
 def _rotate_and_cache(
-    q: Tensor, k: Tensor, v: Tensor, context: Context, positions: Positions | None
-) -> tuple[Tensor, Tensor, Tensor]:
+    q: Tensor, k: Tensor, v: Tensor, context: Context, positions: Positions | None, window: int | None
+) -> tuple[Tensor, Tensor, Tensor, Places | None]:
+    """Also returns the keys' places, without the prefix, unless the keys are those of all tokens so far."""
     if (n_prefix := k.size(2) - q.size(2)) > 0:
-        q, own_k, own_v = _rotate_and_cache(q, k[:, :, n_prefix:], v[:, :, n_prefix:], context, positions)
-        return q, torch.cat([k[:, :, :n_prefix], own_k], 2), torch.cat([v[:, :, :n_prefix], own_v], 2)
+        own_k, own_v = k[:, :, n_prefix:], v[:, :, n_prefix:]
+        q, own_k, own_v, places = _rotate_and_cache(q, own_k, own_v, context, positions, window)
+        return q, torch.cat([k[:, :, :n_prefix], own_k], 2), torch.cat([v[:, :, :n_prefix], own_v], 2), places
     if positions is not None:
         q, k = positions.rotate(q, k, context)
-    if context.cache is not None:
-        k, v = context.cache.extend(k, v)
-    return q, k, v
+    if context.cache is None:
+        return q, k, v, None
+    return q, *context.cache.extend(k, v, window)

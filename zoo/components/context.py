@@ -53,13 +53,13 @@ class Context:
             raise ZooError("documents is for packed training batches, which have neither padding nor a cache.")
 
         real = None if attention_mask is None else attention_mask.bool()
-        start = 0
+        start: int | Tensor = 0
         if cache is not None:
             start, real = cache.advance(batch, length, real)
         if real is not None:
             positions = (real.cumsum(1)[:, start:] - 1).clamp(min=0)
         else:
-            positions = torch.arange(start, start + length, device=x.device)[None]
+            positions = start + torch.arange(length, device=x.device)[None]
         if documents is not None:
             documents = documents.contiguous()
             positions = positions - torch.searchsorted(documents, documents)

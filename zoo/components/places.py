@@ -12,12 +12,12 @@ def own_places(context: Context) -> Places:
     length = context.positions.size(1)
     slots = torch.arange(length, device=context.positions.device)[None]
     if context.cache is not None:
-        slots = slots + (context.cache.length - length)
+        slots = slots + context.cache.start
     return Places(slots, context.positions, context.attention_mask, context.documents)
 
 
 def cached_places(context: Context) -> Places:
-    """Those of the keys that the cache returns, in its order."""
+    """Those of all tokens so far."""
     assert context.cache is not None
     slots = torch.arange(context.cache.length, device=context.positions.device)[None]
     if context.real is None:

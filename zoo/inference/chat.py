@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from zoo.components.roles import Decoder
 from zoo.data.chat_template import ChatTemplate, Message
 from zoo.data.tokenizers import Tokenizer
+from zoo.inference.compiled import CompiledDecoder
 from zoo.inference.generation import new_tokens
 from zoo.inference.prompt_cache import PromptCache
 from zoo.inference.sampling import Sampler
@@ -35,6 +36,8 @@ class Chat:
         seed: int | None = None,
         stop: str | Sequence[str] = (),
         special_tokens: bool = False,
+        stride: int = 1,
+        compile: bool = False,
         notify: Callable[[str], object] = lambda _: None,
     ) -> None:
         self.net, self.tokenizer, self.template = net, tokenizer, ChatTemplate(tokenizer)
@@ -42,6 +45,7 @@ class Chat:
         self.system: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self.turns: list[Message] = []  # questions and answers in turn
         self._sampler, self._cache = Sampler(temperature, top_k, top_p, seed), PromptCache()
+        self._stride, self._compiled = stride, CompiledDecoder(net) if compile else None
 
     def answer(self, text: str) -> Generator[str, None, None]:
         """Yield the answer as it is written. One that is broken off is remembered as far as it got."""
@@ -73,7 +77,7 @@ class Chat:
         notice = f"The conversation outgrew the context of {context:,} tokens, so the model reads only its end."
         if len(prompt) > context:
             self.notify(notice)
-        pairs = new_tokens(self.net, [prompt], self.max_new_tokens, [self._sampler], ends, self._cache)
+        pairs = new_tokens(self.net, [prompt], self.max_new_tokens, [self._sampler], ends, self._cache, stride=self._stride, compiled=self._compiled)
         for length, (_, token) in enumerate(pairs, start=len(prompt)):
             if length == context + 1 > len(prompt):
                 self.notify(notice)

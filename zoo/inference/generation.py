@@ -9,8 +9,10 @@ from torch import Tensor
 from zoo.components.cache import KVCache
 from zoo.components.roles import Decoder, accepts
 from zoo.errors import ZooError, require_within
+from zoo.inference.compiled import CompiledDecoder
 from zoo.inference.prompt_cache import PromptCache
 from zoo.inference.sampling import Sampler
+from zoo.kernels import cuda_graphs
 
 
 def generate(
@@ -23,6 +25,8 @@ def generate(
     top_p: float = 1.0,
     seed: int | None = None,
     end_of_text: int | Sequence[int] | None = None,
+    stride: int = 1,
+    compile: bool = False,
 ) -> list[list[int]]:
     """The new token ids for each prompt. Each gets the tokens that it would get alone.
 
@@ -30,7 +34,7 @@ def generate(
         [ids] = generate(net, [tokenizer.encode("def ")], max_new_tokens=64, temperature=0.0)
 
     Args:
-        net: The model, on any device. It always reads the latest `context_length` tokens.
+        net: The model, on any device. It reads at most the latest `context_length` tokens.
         prompts: Lists of token ids, of any lengths.
         max_new_tokens: The most tokens to add to each prompt.
         temperature: 0 takes the likeliest token; more is more random.
@@ -38,11 +42,14 @@ def generate(
         top_p: Sample among the fewest tokens that hold this much probability.
         seed: Makes sampling repeatable. By default torch's global generator decides.
         end_of_text: A token that ends a continuation and is left out of it, or several: `tokenizer.end_tokens`.
+        stride: How many of the oldest tokens are dropped whenever the context is full. Each time costs a whole pass.
+        compile: Whether to decode under `torch.compile`. If that fails, a warning says why, and decoding goes on.
     """
     samplers = [Sampler(temperature, top_k, top_p, seed) for _ in prompts]
     results: list[list[int]] = [[] for _ in prompts]
     ends = [] if end_of_text is None else torch.as_tensor(end_of_text).flatten().tolist()
-    for row, token in new_tokens(net, prompts, max_new_tokens, samplers, ends):
+    compiled = CompiledDecoder(net) if compile else None
+    for row, token in new_tokens(net, prompts, max_new_tokens, samplers, ends, stride=stride, compiled=compiled):
         results[row].append(token)
     return results
 
@@ -54,19 +61,26 @@ def new_tokens(
     samplers: list[Sampler],
     ends: Sequence[int],
     prompt_cache: PromptCache | None = None,
+    *,
+    stride: int = 1,
+    compiled: CompiledDecoder | None = None,
 ) -> Iterator[tuple[int, int]]:
     """Yield (row, token) as each token is chosen. A `prompt_cache` serves a single prompt."""
     require_within(0, math.inf, max_new_tokens=limit)
+    require_within(1, net.context_length + 1, stride=stride)
     rows = [_first_tokens(net, prompt) for prompt in prompts]
     unfinished = set(range(len(rows)))
-    logits, was_training = _next_logits(net, rows, limit, prompt_cache), net.training
+    logits, was_training = _next_logits(net, rows, limit, stride, prompt_cache, compiled), net.training
     net.eval()
     try:
         for _ in range(limit):
             if not unfinished:
                 return
-            for row, scores in enumerate(next(logits)[:, : net.used_vocab_size].float().cpu()):
-                rows[row].append(token := samplers[row](scores))
+            scores = next(logits)[:, : net.used_vocab_size].float()
+            if compiled is None or not cuda_graphs.is_enabled(scores.device):
+                scores = scores.cpu()
+            for row, sampler in enumerate(samplers):
+                rows[row].append(token := sampler(scores[row]))
                 if token in ends:
                     unfinished.discard(row)
                 if row in unfinished:
@@ -88,19 +102,49 @@ def _first_tokens(net: Decoder, prompt: Sequence[int]) -> list[int]:
 
 
 @torch.inference_mode()
-def _next_logits(net: Decoder, rows: list[list[int]], limit: int, prompt_cache: PromptCache | None) -> Iterator[Tensor]:
+def _next_logits(
+    net: Decoder,
+    rows: list[list[int]],
+    limit: int,
+    stride: int,
+    prompt_cache: PromptCache | None,
+    compiled: CompiledDecoder | None,
+) -> Iterator[Tensor]:
     """Yield (B, vocab_size) logits for what follows `rows`. The caller adds one token to each row in between."""
-    device = next(net.parameters()).device
-    while not accepts(net, "cache", "attention_mask", "last_only"):
-        yield torch.cat([net(torch.tensor([row[-net.context_length :]], device=device))[:, -1] for row in rows])
-    while prompt_cache is not None:
-        yield prompt_cache.next_logits(net, rows[0][-net.context_length :])
-    while True:  # once the context is full, every token crops it and fills a new cache
-        latest = [row[-net.context_length :] for row in rows]
+    device, context = next(net.parameters()).device, net.context_length
+    if not accepts(net, "cache", "attention_mask", "last_only"):
+        if compiled is not None:
+            compiled.give_up(f"{type(net).__name__}.forward does not take cache, attention_mask and last_only.")
+        while True:
+            inputs = [torch.tensor([_latest(row, context, stride)], device=device) for row in rows]
+            yield torch.cat([net(tokens)[:, -1] for tokens in inputs])
+
+    while True:  # once the context is full, it is cropped and read again
+        latest = [_latest(row, context, stride) for row in rows]
         width = max(map(len, latest))
-        tokens = torch.tensor([[0] * (width - len(row)) + row for row in latest], device=device)
-        real = torch.tensor([[False] * (width - len(row)) + [True] * len(row) for row in latest])
-        cache = KVCache(min(net.context_length, width + limit))
-        yield net(tokens, attention_mask=None if real.all() else real.to(device), cache=cache, last_only=True)[:, -1]
-        while cache.length < cache.capacity:
-            yield net(torch.tensor([row[-1:] for row in rows], device=device), cache=cache)[:, -1]
+        n_steps = min(context - width, limit)
+        if prompt_cache is not None:
+            yield prompt_cache.next_logits(net, latest[0])
+            cache = prompt_cache.cache
+        else:
+            cache = KVCache(width + n_steps)
+            yield _read(net, latest, cache, device)
+        if compiled is not None and not compiled.has_failed:
+            yield from compiled.next_logits(cache, rows, n_steps)
+        elif prompt_cache is None:  # which takes its own steps
+            for _ in range(n_steps):
+                yield net(torch.tensor([row[-1:] for row in rows], device=device), cache=cache)[:, -1]
+
+
+def _latest(row: list[int], context: int, stride: int) -> list[int]:
+    """The end of a row that fits the context. Its start moves in whole strides."""
+    n_strides = math.ceil(max(len(row) - context, 0) / stride)
+    return row[n_strides * stride :]
+
+
+def _read(net: Decoder, rows: list[list[int]], cache: KVCache, device: torch.device) -> Tensor:
+    """Fill the cache with rows that are padded on the left, and return their last logits."""
+    width = max(map(len, rows))
+    tokens = torch.tensor([[0] * (width - len(row)) + row for row in rows], device=device)
+    real = torch.tensor([[False] * (width - len(row)) + [True] * len(row) for row in rows])
+    return net(tokens, attention_mask=None if real.all() else real.to(device), cache=cache, last_only=True)[:, -1]

@@ -16,15 +16,15 @@ class PromptCache:
 
     def __init__(self) -> None:
         self._tokens: list[int] = []
-        self._cache = KVCache(0)
+        self.cache = KVCache(0)
 
     def next_logits(self, net: Decoder, tokens: list[int]) -> Tensor:
         """(1, vocab_size) logits for what follows `tokens`."""
         n_shared = len(commonprefix([self._tokens, tokens[:-1]]))  # noqa: RUF071
         self._tokens = []  # a call that is interrupted leaves the cache half written
-        if not (n_shared and len(tokens) <= self._cache.capacity and self._cache.rewind(n_shared)):
-            self._cache = KVCache(min(net.context_length, max(2 * len(tokens), MIN_CAPACITY)))
-        unread = torch.tensor([tokens[self._cache.length :]], device=next(net.parameters()).device)
-        logits = net(unread, cache=self._cache, last_only=True)[:, -1]
+        if not (n_shared and len(tokens) <= self.cache.capacity and self.cache.rewind(n_shared)):
+            self.cache = KVCache(min(net.context_length, max(2 * len(tokens), MIN_CAPACITY)))
+        unread = torch.tensor([tokens[self.cache.length :]], device=next(net.parameters()).device)
+        logits = net(unread, cache=self.cache, last_only=True)[:, -1]
         self._tokens = list(tokens)
         return logits

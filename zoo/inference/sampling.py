@@ -20,7 +20,9 @@ class Sampler:
         self.generator = torch.Generator().manual_seed(int(torch.randint(2**62, ())) if seed is None else seed % 2**64)
 
     def __call__(self, logits: Tensor) -> int:
-        """Pick from (vocab_size,) logits on the CPU."""
+        """Pick from (vocab_size,) logits, on the CPU or a CUDA device. Each kind of device draws other numbers."""
+        if self.generator.device.type != logits.device.type:
+            self.generator = torch.Generator(logits.device).manual_seed(self.generator.initial_seed())
         best, token = logits.max(0)
         if not math.isfinite(best):
             raise ZooError("The model gave non-finite logits. If its dtype is float16, try float32.")

@@ -8,6 +8,7 @@ from os.path import commonprefix
 from zoo.components.roles import Decoder
 from zoo.data.tokenizers import Tokenizer
 from zoo.errors import ZooError
+from zoo.inference.compiled import CompiledDecoder
 from zoo.inference.generation import new_tokens
 from zoo.inference.sampling import Sampler
 
@@ -28,6 +29,8 @@ def stream(
     seed: int | None = None,
     stop: str | Sequence[str] = (),
     special_tokens: bool = False,
+    stride: int = 1,
+    compile: bool = False,
 ) -> Iterator[str]:
     """Yield the text that follows a prompt, in pieces that never split a character. Options are those of `generate`.
 
@@ -38,7 +41,8 @@ def stream(
     if not (special_tokens and tuple(ids[: len(tokenizer.start)]) == tokenizer.start):
         ids = [*tokenizer.start, *ids]
     ids = ids or [tokenizer.end_of_text]
-    pairs = new_tokens(net, [ids], max_new_tokens, [Sampler(temperature, top_k, top_p, seed)], tokenizer.end_tokens)
+    sampler, compiled = Sampler(temperature, top_k, top_p, seed), CompiledDecoder(net) if compile else None
+    pairs = new_tokens(net, [ids], max_new_tokens, [sampler], tokenizer.end_tokens, stride=stride, compiled=compiled)
     return as_text(tokenizer, ids, (token for _, token in pairs), stop)
 
 

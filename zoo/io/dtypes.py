@@ -12,3 +12,10 @@ def float_dtype(dtype: torch.dtype | str, option: str = "dtype") -> torch.dtype:
     name = str(dtype).removeprefix("torch.")
     require_choice(option, name, _DTYPES)
     return _DTYPES[name]
+
+
+def weight_dtype(dtype: torch.dtype | str, option: str = "dtype") -> torch.dtype:
+    """For inference, weights can also be int8."""
+    name = str(dtype).removeprefix("torch.")
+    require_choice(option, name, [*_DTYPES, "int8"])
+    return _DTYPES.get(name, torch.int8)

@@ -10,7 +10,8 @@ from zoo.data.tokenizers import Tokenizer, first_token
 from zoo.errors import ZooError
 from zoo.io import checkpoint, huggingface
 from zoo.io.base import locate, note_source, weights_fingerprint
-from zoo.io.dtypes import float_dtype
+from zoo.io.dtypes import float_dtype, weight_dtype
+from zoo.kernels.int8 import quantise
 from zoo.models.build import build_with_weights
 from zoo.models.lora import is_of_adapter, merge
 from zoo.plugins import load_plugins
@@ -24,11 +25,15 @@ def load(source: str | Path, *, dtype: torch.dtype | str = torch.float32) -> tup
 
     Args:
         source: A run folder, a `.ckpt` file, or a Hugging Face folder or hub name. A LoRA run comes merged.
-        dtype: That of the weights, such as `torch.bfloat16` or "bfloat16".
+        dtype: That of the weights, such as `torch.bfloat16` or "bfloat16". "int8" rounds the matrices to 8 bits, for
+            inference, and computes in fp32.
     """
     load_plugins()
     source = expanduser(source)  # noqa: PTH111 (a hub name is no path)
-    net, tokenizer = _read(source, float_dtype(dtype))
+    dtype = weight_dtype(dtype)
+    net, tokenizer = _read(source, torch.float32 if dtype is torch.int8 else dtype)
+    if dtype is torch.int8:
+        quantise(net)
     net.used_vocab_size, net.start_token = tokenizer.vocab_size, first_token(tokenizer)
     net.is_pretrained = True
     note_source(net, source)

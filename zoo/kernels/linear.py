@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from zoo.hardware import cpu_name
+from zoo.kernels.matvec import matvec
 
 FAST_CPU = "AMD" in cpu_name() and torch.backends.mkldnn.is_available()
 _AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"  # without it, MKL's product of matrices is the faster
@@ -28,6 +29,9 @@ _SLICES = 16  # MKL keeps one matrix-vector product on one thread, but shares ou
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, equal to it up to rounding. `torch.backends.mkldnn.enabled = False` makes it `F.linear` itself."""
+    if torch.compiler.is_compiling() and _is_decoding_on_cpu(x, weight):
+        y = matvec(x, weight)
+        return (y if bias is None else y + bias).to(x.dtype)
     if FAST_CPU and eager_on_cpu(x, weight, bias) and _suits_kernels(x, weight, bias):
         rows, weights = x.numel() // x.size(-1), weight.numel()
         if rows == 1 and weights >= _MIN_WEIGHTS and not torch.is_grad_enabled():
@@ -66,6 +70,17 @@ def eager_on_cpu(x: Tensor, *others: Tensor | None) -> bool:
     if torch.is_autocast_enabled("cpu"):  # which must have nothing to recast
         return x.dtype is torch.get_autocast_dtype("cpu") is torch.bfloat16
     return x.dtype in (torch.float32, torch.bfloat16)
+
+
+def _is_decoding_on_cpu(x: Tensor, weight: Tensor) -> bool:
+    """Whether compiled code multiplies a single token by ordinary weights."""
+    return (
+        not (torch.is_grad_enabled() or torch.compiler.is_exporting() or torch.is_autocast_enabled("cpu"))
+        and type(weight) in (Tensor, nn.Parameter)
+        and x.is_cpu
+        and x.dtype is weight.dtype
+        and x.shape == (1, 1, weight.size(-1))
+    )
 
 
 def _suits_kernels(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

@@ -34,3 +34,15 @@ def must_not_branch() -> bool:
 def has_values(tensor: torch.Tensor) -> bool:
     """False for the meta and fake tensors with which memory and FLOPs are counted."""
     return not tensor.is_meta and not isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def reason(error: BaseException) -> str:
+    """Why torch.compile failed, in one line."""
+    from torch._inductor.exc import InvalidCxxCompiler
+
+    cause = getattr(error, "inner_exception", error)
+    if isinstance(cause, InvalidCxxCompiler):
+        return "no C++ compiler was found. Install g++ or clang++, or name one in the environment variable CXX."
+    what = str(cause).strip().partition("\n")[0] or type(cause).__name__
+    frames = getattr(error, "real_stack", None)
+    return f"{what} ({frames[-1].filename}, line {frames[-1].lineno})" if frames else what

@@ -1,0 +1,96 @@
+"""Matrices stored in 8 bits, with one scale for each row. The activations keep their precision."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from zoo.errors import ZooError
+from zoo.kernels.matvec import matvec
+
+_MAX_FUSED_ROWS = 8  # for more, it pays to widen the weights first
+_CHUNK = 2**19  # weights widened at a time, so that they stay in the processor's cache
+
+
+def quantise(net: nn.Module) -> None:
+    """Round the matrix of every projection to 8 bits, in place. An embedding follows a head that is tied to it."""
+    for module in net.modules():
+        weight = getattr(module, "weight" if isinstance(module, nn.Linear) else "in_proj_weight", None)
+        if type(weight) is nn.Parameter:
+            torch.utils.swap_tensors(weight, nn.Parameter(Int8Matrix.of(weight.detach()), requires_grad=False))
+
+
+class Int8Matrix(Tensor):
+    """Acts as the matrix `integers * scales[:, None]`, so a part needs to know nothing of it. It cannot be changed."""
+
+    integers: Tensor
+    scales: Tensor
+
+    def __new__(cls, integers: Tensor, scales: Tensor) -> Int8Matrix:
+        return Tensor._make_wrapper_subclass(cls, integers.shape, dtype=scales.dtype, device=scales.device)
+
+    def __init__(self, integers: Tensor, scales: Tensor) -> None:
+        self.integers, self.scales = integers, scales
+
+    @classmethod
+    def of(cls, matrix: Tensor) -> Int8Matrix:
+        scales = matrix.abs().amax(1).clamp(min=torch.finfo(matrix.dtype).tiny) / 127
+        return cls((matrix / scales[:, None]).round_().to(torch.int8), scales)
+
+    def widened(self) -> Tensor:
+        return self.integers * self.scales[:, None]
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Products and look-ups read the integers themselves."""
+        if func in (F.linear, F.embedding) and len(args) > 1 and isinstance(args[1], Int8Matrix):
+            if func is F.linear:
+                return _linear(*args, **kwargs or {})
+            return args[1].integers[args[0]] * args[1].scales[args[0]].unsqueeze(-1)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """A copy stays in 8 bits. Any other operator gets the widened matrix."""
+        aten, kwargs = torch.ops.aten, kwargs or {}
+        if func in (aten.detach.default, aten.clone.default, aten._to_copy.default):
+            scales = func(args[0].scales, **kwargs)
+            with torch.inference_mode(args[0].is_inference()):  # a view must be of its base's kind
+                return cls(args[0].integers.to(scales.device), scales)
+        if func._schema.is_mutable and isinstance(args[0], Int8Matrix):
+            raise ZooError("8-bit weights cannot be changed. Load the model in another dtype.")
+        args, kwargs = tree_map_only(Int8Matrix, Int8Matrix.widened, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["integers", "scales"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], *_: Any) -> Int8Matrix:
+        return Int8Matrix(inner["integers"], inner["scales"])
+
+    def _stable_hash_for_caching(self) -> str:
+        """What the compiler's cache tells such matrices apart by."""
+        return f"{self!r}, {self.device}, {self.integers.stride()}"
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Int8Matrix(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+
+def _linear(x: Tensor, weight: Int8Matrix, bias: Tensor | None = None) -> Tensor:
+    integers = weight.integers
+    if not torch.compiler.is_compiling():
+        chunks = integers.split(max(1, _CHUNK // integers.size(1))) if x.is_cpu else [integers]
+        y = torch.cat([F.linear(x, chunk.to(x.dtype)) for chunk in chunks], -1)
+    elif x.numel() <= _MAX_FUSED_ROWS * x.size(-1):
+        y = matvec(x, integers)
+    else:
+        y = F.linear(x, integers.to(x.dtype))
+    y = (y * weight.scales).to(x.dtype)
+    return y if bias is None else y + bias
