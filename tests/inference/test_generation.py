@@ -91,6 +91,8 @@ def test_the_model_is_left_as_it_was():
         {"top_p": 0},
         {"top_p": 1.5},
         {"max_new_tokens": -1},
+        {"stride": 0},
+        {"stride": 13},
         {"prompts": [1, 2]},
     ],
 )
@@ -115,3 +117,18 @@ def test_streaming_never_splits_a_character():
 )
 def test_stop_strings(stop, wanted):
     assert "".join(stream(Reciter([*b"ab EN ENDcd", 256]), ByteTokenizer(), "", stop=stop)) == wanted
+
+
+@pytest.mark.parametrize("stride", [1, 5, 12])
+def test_past_the_context_a_stride_drops_that_many_tokens_at_once(net, stride):
+    prompts, lengths = [[1, 2, 3], list(range(30))], []
+    for prompt, new in zip(prompts, zoo.generate(net, prompts, 30, 0.0, stride=stride), strict=True):
+        text = list(prompt)
+        for token in new:
+            while len(text) > 12:
+                del text[:stride]
+            assert token == net(torch.tensor([text]))[0, -1].argmax()
+            text.append(token)
+    net.register_forward_pre_hook(lambda _, args: lengths.append(args[0].size(1)))
+    zoo.generate(net, [list(range(13))], 60, stride=stride)
+    assert sum(lengths) == 60 // stride * 12  # a whole context for each stride

@@ -1,0 +1,181 @@
+"""Compiled decoding. Dynamo traces every case, but Inductor, which is slow, builds only one."""
+
+import os
+import subprocess
+from functools import partial
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import zoo
+from tests.helpers import ZOO, sharpen
+from tests.io.cases import tiny_config
+from tests.io.oracle import save_random
+from zoo.components import fixed_cache
+from zoo.data.tokenizers import ByteTokenizer
+from zoo.inference import compiled
+from zoo.inference.chat import Chat
+from zoo.io.export import export
+from zoo.io.families import FAMILIES
+from zoo.kernels import cuda_graphs
+from zoo.kernels.int8 import quantise
+
+pytestmark = pytest.mark.filterwarnings("error:Decoding without compilation")
+
+PROMPTS = [[5, 1, 7], list(range(11))]
+
+
+@pytest.fixture(autouse=True)
+def small_steps(monkeypatch):
+    monkeypatch.setattr(fixed_cache, "ROOM", 4)
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def graphs():
+    counter = CompileCounterWithBackend("eager")
+    with torch.compiler.set_stance(force_backend=counter):
+        yield counter
+
+
+def model(n_layers=3, d_model=16, **block):
+    block = partial(zoo.TransformerDecoderBlock, **block)
+    net = zoo.GPT(257, d_model, 2, n_layers, 32, block=block, positions=zoo.RotaryPositions, tie_head=False)
+    return sharpen(net)
+
+
+def assert_same_text(net, prompts=PROMPTS, count=12, **options):
+    wanted = zoo.generate(net, prompts, count, **{"temperature": 0.0} | options)
+    assert zoo.generate(net, prompts, count, compile=True, **{"temperature": 0.0} | options) == wanted
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family_compiles_unless_it_has_experts(name, graphs):
+    save_random(tiny_config(name, 0))
+    net, _ = zoo.load("source")
+    if any(isinstance(module, zoo.MixtureOfExperts) for module in net.modules()):
+        with pytest.warns(UserWarning, match="^Decoding without compilation: [^\n]*experts[^\n]*$"):
+            assert_same_text(net)
+    else:
+        assert_same_text(net)
+        assert graphs.frame_count >= 2
+
+
+@pytest.mark.parametrize(
+    "attn",
+    [partial(zoo.GroupedQueryAttention, window=9), zoo.LatentAttention, zoo.SinkAttention, zoo.GatedDeltaNet],
+)
+def test_one_graph_serves_every_layer_length_and_call(attn, graphs):
+    net = model(attn=attn)
+    for length in (1, 2, 7, 20):
+        assert_same_text(net, [list(range(length))], 7)
+    assert graphs.frame_count == 2  # the block and the head
+    assert all("forward" not in vars(module) for module in net.modules())
+
+
+class Mine(zoo.Attention):
+    """Attends twice, with a prefix and a bias, and keeps a running sum."""
+
+    def __init__(self, d_model, n_heads):
+        super().__init__()
+        self.proj, self.prefix = torch.nn.Linear(d_model, d_model), torch.nn.Parameter(torch.randn(1, 1, 2, d_model))
+
+    def forward(self, x, context):
+        def run(state, x):
+            y = state[:, None] + x.cumsum(1)
+            return y, y[:, -1]
+
+        q = self.proj(x)[:, None]
+        k = torch.cat([self.prefix.expand(len(x), -1, -1, -1), q], 2)
+        y = zoo.attend(q, k, k, context, window=3, score_mod=lambda score, head, i, j: score + (i - j).sin())
+        total = zoo.recur(run, context.state(lambda: x.new_zeros(len(x), x.size(2))), [x], context)
+        return zoo.attend(y, q, y, context)[:, 0] + total.tanh() / (1 + context.layer)
+
+
+def test_a_users_part(graphs):
+    assert_same_text(model(2, attn=Mine), temperature=1.0, seed=1)
+
+
+def test_a_looped_model_past_its_context(graphs):
+    net = sharpen(zoo.LoopedGPT(257, 16, 2, 2, 12, tie_head=False))
+    for stride in (1, 5):
+        assert_same_text(net, count=20, stride=stride)
+
+
+def test_a_chat(graphs):
+    net = sharpen(zoo.GPT(257, 16, 2, 1, 96, tie_head=False))
+    chats = [Chat(net, ByteTokenizer(), max_new_tokens=6, seed=0, compile=compile) for compile in (False, True)]
+    for question in ("Hi", "And?"):
+        assert "".join(chats[0].answer(question)) == "".join(chats[1].answer(question))
+    assert graphs.frame_count == 2
+
+
+class Branching(zoo.MLP):
+    def forward(self, x):
+        return super().forward(x) if x.sum() > 1e9 else -x
+
+
+def test_a_layer_that_cannot_compile_is_named_and_nothing_is_lost(graphs):
+    block = partial(zoo.TransformerDecoderBlock, attn=zoo.GatedDeltaNet)
+    net = sharpen(zoo.GPT(257, 16, 2, 2, 32, blocks=[block, partial(block, mlp=Branching)], tie_head=False))
+    with pytest.warns(UserWarning, match=r"^Decoding without compilation: .*test_compiled.py, line \d+\)$") as said:
+        assert_same_text(net)
+    assert len(said) == 1
+
+
+def test_a_decoder_without_a_cache_says_so():
+    class Plain(zoo.GPT):
+        def forward(self, tokens):
+            return super().forward(tokens)
+
+    with pytest.warns(UserWarning, match="Plain.forward does not take cache"):
+        assert_same_text(Plain(257, 16, 2, 1, 8), count=3)
+
+
+def test_a_recorded_step_needs_no_python(monkeypatch):
+    """As in a CUDA graph, only the operators of one step are replayed, on the tensors that they had then."""
+    recordings = []
+
+    def run_and_record(step, device):
+        first = step()
+        recordings.append(make_fx(lambda: step(), tracing_mode="fake", _allow_non_fake_inputs=True)())
+        return first, recordings[-1]
+
+    monkeypatch.setattr(compiled, "_compile_layers", lambda net: None)
+    monkeypatch.setattr(cuda_graphs, "is_enabled", lambda device: True)
+    monkeypatch.setattr(cuda_graphs, "run_and_record", run_and_record)
+    assert_same_text(model(1, attn=Mine), count=6)
+    assert len(recordings) == 2  # one for each capacity
+
+
+def test_inductor_gives_the_same_text_from_8_bit_and_full_weights():
+    net = model(2, 32, attn=partial(zoo.GroupedQueryAttention, n_kv_heads=1, window=6))
+    for block in net.blocks:
+        quantise(block.mlp)
+    assert_same_text(net, PROMPTS[:1])
+
+
+def test_without_a_cpp_compiler_the_command_says_so_and_goes_on(zoo_command, tmp_path):
+    export(sharpen(zoo.GPT(257, 16, 2, 1, 32)), ByteTokenizer(), "source")
+    argv = ["generate", "source", "--dtype=int8", "--temperature=0", "--max_new_tokens=5", "--device=cpu"]
+    env = os.environ | {"CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "compiled")}
+    done = subprocess.run([*ZOO, *argv, "--compile"], capture_output=True, env=env, check=True)
+    assert done.stdout.decode() == zoo_command(*argv)
+    [line] = done.stderr.decode().splitlines()
+    assert line.startswith("warning: Decoding without compilation: no C++ compiler")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("switch", ["0", "1"])
+@pytest.mark.parametrize("weights", ["float32", "int8"])
+@pytest.mark.parametrize("attn", [partial(zoo.GroupedQueryAttention, n_kv_heads=1, window=6), zoo.GatedDeltaNet])
+def test_on_a_gpu_with_and_without_cuda_graphs(attn, weights, switch, monkeypatch):
+    monkeypatch.setenv("ZOO_CUDA_GRAPHS", switch)
+    net = model(2, 32, attn=attn)
+    if weights == "int8":
+        quantise(net)
+    assert_same_text(net.cuda())
+    sample = partial(zoo.generate, net, PROMPTS, 12, top_k=50, top_p=0.9, compile=True)
+    assert sample(seed=1) == sample(seed=1) != sample(seed=2)
