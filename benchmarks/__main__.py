@@ -3,7 +3,19 @@
 import sys
 from pathlib import Path
 
-from benchmarks import block, compare, decode, long_context, lora, loss_memory, mixers, overhead, presets, startup
+from benchmarks import (
+    block,
+    compare,
+    compiled_decode,
+    decode,
+    long_context,
+    lora,
+    loss_memory,
+    mixers,
+    overhead,
+    presets,
+    startup,
+)
 from benchmarks.table import show
 
 rows = []
@@ -14,7 +26,7 @@ elif Path(sys.argv[1]).is_file():
     rows += presets.measure(sys.argv[1])
 else:
     sys.exit(f"{sys.argv[1]} does not exist.")
-for benchmark in (block, mixers, decode, overhead, lora, long_context, loss_memory, startup):
+for benchmark in (block, mixers, decode, compiled_decode, overhead, lora, long_context, loss_memory, startup):
     print(f"Running {benchmark.__name__}", file=sys.stderr)
     rows += benchmark.measure()
 print("Running benchmarks.compare, which takes about 6 minutes", file=sys.stderr)

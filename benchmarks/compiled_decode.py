@@ -65,7 +65,9 @@ def median_rates(sides: dict[str, Side]) -> dict[str, float]:
 
 def row(label: str, rates: dict[str, float], side: str, baseline: str) -> Row:
     theirs = f"{baseline}: {rates[baseline]:.1f} tokens/s"
-    return Row(f"Compiled decoding, {label}", f"{rates[side]:.1f} tokens/s", theirs, f"{rates[side] / rates[baseline]:.2f}x")
+    return Row(
+        f"Compiled decoding, {label}", f"{rates[side]:.1f} tokens/s", theirs, f"{rates[side] / rates[baseline]:.2f}x"
+    )
 
 
 def on_cpu() -> list[Row]:
@@ -104,7 +106,12 @@ def first_call() -> list[Row]:
     with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=folder):
         first, second, eager = (python(*command, *flags)[0] for flags in (["--compile"], ["--compile"], []))
     return [
-        Row(f"`zoo generate --compile`, {name} command", f"{seconds:.1f} s", f"eager: {eager:.1f} s", f"+{seconds - eager:.0f} s")
+        Row(
+            f"`zoo generate --compile`, {name} command",
+            f"{seconds:.1f} s",
+            f"eager: {eager:.1f} s",
+            f"+{seconds - eager:.0f} s",
+        )
         for name, seconds in (("first", first), ("next", second))
     ]
 

@@ -7,6 +7,7 @@ import zoo
 from tests.helpers import sharpen
 from zoo.components import fixed_cache
 from zoo.components.fixed_cache import FixedCache
+from zoo.kernels import attention
 
 
 def windowed(*windows):
@@ -22,15 +23,19 @@ def test_a_windowed_layer_holds_one_window():
         assert cache.nbytes == (4 + 50) * 3 * 2 * 16 * 4
 
 
+@pytest.mark.parametrize("in_tiles", [False, True])
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("window", [1, 2, 5, 29])
-def test_a_window_gives_the_uncached_logits_in_any_pieces(window, padded):
+def test_a_window_gives_the_uncached_logits_in_any_pieces(window, padded, in_tiles, monkeypatch):
     net, tokens, cache = windowed(window, 7), torch.randint(40, (4, 30)), zoo.KVCache(30)
     real = torch.rand(4, 30) < torch.tensor([[1], [0.8], [0.5], [0.2]]) + (not padded)
-    sizes = [2, 1, 1, 3, 9, 1, 1, 1, 2, 8, 1]
+    wanted = net(tokens, attention_mask=real)[real]
+    if in_tiles:
+        monkeypatch.setattr(attention, "CPU_SHORT", 8)
+    sizes = [2, 1, 1, 3, 9, 1, 1, 2, 9, 1]
     pieces = zip(tokens.split(sizes, 1), real.split(sizes, 1), strict=True)
     got = torch.cat([net(ids, attention_mask=mask if padded else None, cache=cache) for ids, mask in pieces], 1)
-    torch.testing.assert_close(got[real], net(tokens, attention_mask=real)[real], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(got[real], wanted, rtol=1e-4, atol=1e-4)
 
 
 def test_a_window_rewinds_until_it_has_dropped_a_token():

@@ -34,10 +34,14 @@ def small_steps(monkeypatch):
 
 
 @pytest.fixture
-def graphs():
-    counter = CompileCounterWithBackend("eager")
-    with torch.compiler.set_stance(force_backend=counter):
-        yield counter
+def graphs(monkeypatch):
+    counter, original = CompileCounterWithBackend("eager"), torch.compile
+
+    def without_inductor(function, options=None, **more):
+        return original(function, backend=counter, **more)
+
+    monkeypatch.setattr(torch, "compile", without_inductor)
+    return counter
 
 
 def model(n_layers=3, d_model=16, **block):
@@ -56,7 +60,7 @@ def test_a_family_compiles_unless_it_has_experts(name, graphs):
     save_random(tiny_config(name, 0))
     net, _ = zoo.load("source")
     if any(isinstance(module, zoo.MixtureOfExperts) for module in net.modules()):
-        with pytest.warns(UserWarning, match="^Decoding without compilation: [^\n]*experts[^\n]*$"):
+        with pytest.warns(UserWarning, match="^Decoding without compilation: .*experts"):
             assert_same_text(net)
     else:
         assert_same_text(net)

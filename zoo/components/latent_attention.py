@@ -1,7 +1,5 @@
 """Multi-head latent attention."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -9,10 +7,12 @@ from zoo.components.attend import attend
 from zoo.components.attention import default_head_dim, layer_positions
 from zoo.components.context import Context
 from zoo.components.norms import RMSNorm, apply_norm
-from zoo.components.roles import Attention, Norm, NormSlot, PositionsSlot
+from zoo.components.roles import Attention, Norm, NormSlot, Positions, PositionsSlot
 from zoo.errors import ZooError, require_positive
 from zoo.kernels.linear import Linear
 from zoo.registry import fill, register
+
+_NO_POSITIONS = Positions()
 
 
 @register
@@ -87,8 +87,17 @@ class LatentAttention(Attention):
         if positions is not None:
             q_rotary, k_rotary = positions.rotate(q_rotary, k_rotary, context)
             score_mod = positions.score_mod(self.n_heads)
-        q, context = torch.cat([q, q_rotary], -1), replace(context, encoding=None)
-        mixed = attend(q, k_rotary, latent, context, scale=self.scale, score_mod=score_mod, expand=self._expand)
+        q = torch.cat([q, q_rotary], -1)
+        mixed = attend(
+            q,
+            k_rotary,
+            latent,
+            context,
+            scale=self.scale,
+            score_mod=score_mod,
+            positions=_NO_POSITIONS,
+            expand=self._expand,
+        )
         return self.out_proj(mixed.transpose(1, 2).flatten(2))
 
     def flops(self, seq_len: int) -> float:

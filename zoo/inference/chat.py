@@ -77,7 +77,16 @@ class Chat:
         notice = f"The conversation outgrew the context of {context:,} tokens, so the model reads only its end."
         if len(prompt) > context:
             self.notify(notice)
-        pairs = new_tokens(self.net, [prompt], self.max_new_tokens, [self._sampler], ends, self._cache, stride=self._stride, compiled=self._compiled)
+        pairs = new_tokens(
+            self.net,
+            [prompt],
+            self.max_new_tokens,
+            [self._sampler],
+            ends,
+            self._cache,
+            stride=self._stride,
+            compiled=self._compiled,
+        )
         for length, (_, token) in enumerate(pairs, start=len(prompt)):
             if length == context + 1 > len(prompt):
                 self.notify(notice)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from zoo.components.cache import KVCache
+from zoo.components.experts import MixtureOfExperts
 from zoo.components.fixed_cache import FixedCache
-from zoo.components.roles import Block, Decoder
+from zoo.components.roles import Block, Decoder, accepts
 from zoo.kernels import cuda_graphs, tracing
 
 _MAX_GRAPHS = 256  # Dynamo counts those of all models and batch sizes together, and by default stops at 8
@@ -22,8 +23,12 @@ class CompiledDecoder:
     def __init__(self, net: Decoder) -> None:
         self.net, self.has_failed = net, False
         self._twin: Decoder | None = None
+        if not accepts(net, "cache", "attention_mask", "last_only"):
+            self._give_up(f"{type(net).__name__}.forward does not take cache, attention_mask and last_only.")
+        elif any(isinstance(module, MixtureOfExperts) for module in net.modules()):
+            self._give_up("a graph would run all experts, where eager code runs only the chosen ones.")
 
-    def give_up(self, reason: str) -> None:
+    def _give_up(self, reason: str) -> None:
         self.has_failed = True
         warnings.warn(f"Decoding without compilation: {reason}", stacklevel=2)
 
@@ -32,7 +37,7 @@ class CompiledDecoder:
         try:
             yield from self._next_logits(filled, rows, count)
         except Exception as error:  # one that is not the compiler's will come again from the eager path
-            self.give_up(tracing.reason(error))
+            self._give_up(tracing.reason(error))
 
     def _next_logits(self, filled: KVCache, rows: list[list[int]], count: int) -> Iterator[Tensor]:
         if count == 0:

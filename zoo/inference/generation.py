@@ -113,8 +113,6 @@ def _next_logits(
     """Yield (B, vocab_size) logits for what follows `rows`. The caller adds one token to each row in between."""
     device, context = next(net.parameters()).device, net.context_length
     if not accepts(net, "cache", "attention_mask", "last_only"):
-        if compiled is not None:
-            compiled.give_up(f"{type(net).__name__}.forward does not take cache, attention_mask and last_only.")
         while True:
             inputs = [torch.tensor([_latest(row, context, stride)], device=device) for row in rows]
             yield torch.cat([net(tokens)[:, -1] for tokens in inputs])

@@ -19,10 +19,14 @@ _CHUNK = 2**19  # weights widened at a time, so that they stay in the processor'
 
 def quantise(net: nn.Module) -> None:
     """Round the matrix of every projection to 8 bits, in place. An embedding follows a head that is tied to it."""
+    rounded: dict[int, nn.Parameter] = {}
     for module in net.modules():
         weight = getattr(module, "weight" if isinstance(module, nn.Linear) else "in_proj_weight", None)
         if type(weight) is nn.Parameter:
-            torch.utils.swap_tensors(weight, nn.Parameter(Int8Matrix.of(weight.detach()), requires_grad=False))
+            rounded[id(weight)] = nn.Parameter(Int8Matrix.of(weight.detach()), requires_grad=False)
+    for module in net.modules():
+        for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(module, name, rounded.get(id(weight), weight))
 
 
 class Int8Matrix(Tensor):
