@@ -74,4 +74,4 @@ def _rotate_and_cache(
         q, k = positions.rotate(q, k, context)
     if context.cache is None:
         return q, k, v, None
-    return q, *context.cache.extend(k, v, window)
+    return q, *context.cache.keys_for(k, v, window)

@@ -14,7 +14,7 @@ from zoo.kernels.masks import Places
 class KVCache:
     """Lets a model continue a sequence without reading it again. The caller owns it; a model keeps no state.
 
-    Each call of `extend` or `state` within one model call has buffers of its own, found by the order of the calls. A
+    Each layer's keys or state have buffers of their own, found by the order of the calls within one model call. A
     model may therefore apply a block twice, or attend twice in a block, with no bookkeeping. A layer with a window
     holds only that many tokens.
 
@@ -69,7 +69,14 @@ class KVCache:
         self.length = min(length, self.length)
         return True
 
-    def extend(self, k: Tensor, v: Tensor, window: int | None = None) -> tuple[Tensor, Tensor, Places | None]:
+    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Store this call's keys and values, (B, heads, T, head_dim), and return those of all tokens so far."""
+        keys, values, places = self.keys_for(k, v)
+        if places is not None:
+            raise ZooError("A cache of fixed shape cannot return just the tokens so far. Use zoo.attend.")
+        return keys, values
+
+    def keys_for(self, k: Tensor, v: Tensor, window: int | None = None) -> tuple[Tensor, Tensor, Places | None]:
         """Store this call's keys and values, (B, heads, T, head_dim), and return those that its queries may see.
 
         The places are None if these are all tokens so far, in order.

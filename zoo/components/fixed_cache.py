@@ -46,7 +46,7 @@ class FixedCache(KVCache):
     def advance(self, batch: int, length: int, real: Tensor | None) -> tuple[Tensor, None]:
         return self.start, None
 
-    def extend(self, k: Tensor, v: Tensor, window: int | None = None) -> tuple[Tensor, Tensor, Places]:
+    def keys_for(self, k: Tensor, v: Tensor, window: int | None = None) -> tuple[Tensor, Tensor, Places]:
         link = self._next_ring
         self._next_ring = link.following
         return link.item.step(k, v, self.start)
