@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-hub lint bench
+.PHONY: demo test test-hub lint bench gpu
 
 demo: .venv/installed
 	$(BIN)/zoo fit --config tiny_gpt.yaml
@@ -23,6 +23,10 @@ lint: .venv/installed-dev
 # DATA is the path of Tiny Shakespeare; docs/performance.md says where to get it.
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks $(DATA)
+
+# On a machine with a GPU: its tests, benchmarks and a profile, in under ten minutes.
+gpu: .venv/installed-dev
+	$(BIN)/python -m benchmarks.gpu_session runs/gpu
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

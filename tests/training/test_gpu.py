@@ -85,3 +85,11 @@ def test_nothing_waits_for_the_gpu_between_logging_steps(corpus):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert saved(folder)["global_step"] == 10
+
+
+@pytest.mark.parametrize("stream", ["false", "true"])
+def test_the_whole_compiled_model_gives_the_eager_curve(fit, stream):
+    flags = [*ONE, "--trainer.precision=bf16-mixed"]
+    fit("whole", *flags)
+    fit("run", *flags, "--model.compile=model", f"--model.bf16_stream={stream}")
+    assert_same_curve("whole", "run", tolerance=0.03)

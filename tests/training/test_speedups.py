@@ -1,8 +1,11 @@
+from pathlib import Path
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import zoo
+from benchmarks import gpu_session
 from tests.helpers import assert_same_curve, losses
 from zoo.components import head
 from zoo.training import LanguageModel, TextData
@@ -48,3 +51,9 @@ def test_a_bf16_stream(corpus, norm, recwarn):
     (plain_dtypes, plain), (dtypes, lowered) = run(False), run(True)
     assert (plain_dtypes, dtypes) == ({torch.float32}, {torch.bfloat16}) and lowered == pytest.approx(plain, abs=0.02)
     assert not [warning for warning in recwarn if "dtype" in str(warning.message)]
+
+
+def test_a_gpu_session_keeps_what_each_job_printed(tmp_path):
+    Path("slow.py").write_text("import time\nprint('begun')\ntime.sleep(600)")
+    assert not gpu_session.run_all(tmp_path, {"slow": (3, "slow.py"), "quick": (60, "-c print(7)")})
+    assert [Path(f"{name}.txt").read_text() for name in ("slow", "quick")] == ["begun\n", "7\n"]
