@@ -69,10 +69,9 @@ def _released_run_matches(folder: Path, trial: Trial) -> bool:
     if config["trainer"].get("max_time") or any(map(is_code, variant.conditions)):
         return False
     wanted = stated_conditions(variant.config)
-    if any(
-        value not in (wanted.get(key), variant.conditions.get(key)) for key, value in stated_conditions(config).items()
-    ):
-        return False
+    for key, value in stated_conditions(config).items():
+        if value not in (wanted.get(key), variant.conditions.get(key)):  # as it was typed, or as the machine decides
+            return False
 
     schedule = WarmupStableDecay(**{name: variant.config["model"][name] for name in Schedule.supplied})
     rows = [row for row in _rows_in_checkpoint(folder) or _rows_in_metrics(folder) if "lr" in row]

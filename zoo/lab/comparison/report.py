@@ -90,6 +90,8 @@ def _notes(comparison: Comparison, rows: list[Result]) -> Iterator[str]:
     if unstated := sorted({name for variant in variants for name in variant.cost.unstated}):
         names = ", ".join(unstated)
         yield f"Of {names}, only matrix products, convolutions and attention count as FLOPs. A part can state its own."
+    if any(variant.cost.has_frozen_weights for variant in variants):
+        yield "Frozen weights count as many FLOPs as trained ones, although their backward pass is cheaper."
     for variant in (variant for variant in comparison.rungs[0] if variant.breaches):
         checks = ", ".join(variant.breaches)
         yield f"Note: {variant.name} trained despite a breach of {checks}; its score may be too good."

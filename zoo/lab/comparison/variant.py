@@ -31,6 +31,7 @@ class Cost(NamedTuple):
     flops_per_token: float
     cache_bytes: tuple[int, int] | None  # for each token, and whatever the length
     unstated: list[str]  # the user's parts that state no FLOPs
+    has_frozen_weights: bool
 
     @classmethod
     def of(cls, job: Job) -> Self:
@@ -38,7 +39,8 @@ class Cost(NamedTuple):
         tokens = torch.zeros(1, seq_len, dtype=torch.int64)
         flops = traced_flops_per_token(model, seq_len, lambda: model.objective(model.net, Batch(tokens, tokens)))
         cache, unstated = cache_bytes(model.net.eval()), sorted(unstated_parts(model, seq_len))
-        return cls(*parameter_counts(model), job.data.global_batch_size * seq_len, flops, cache, unstated)
+        frozen = not all(parameter.requires_grad for parameter in model.parameters())
+        return cls(*parameter_counts(model), job.data.global_batch_size * seq_len, flops, cache, unstated, frozen)
 
     @property
     def flops_per_step(self) -> float:
