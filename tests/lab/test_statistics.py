@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from zoo.lab.comparison.ladder import compute_to_match, trend
+from zoo.lab.comparison.ladder import compute_to_match, course_of_gain, trend
 from zoo.lab.comparison.tuning import MAX_DOUBLINGS, RateSearch
 from zoo.lab.statistics import paired_difference, t_critical
 
@@ -76,11 +76,15 @@ def rungs_with(gains):
     return [[SimpleNamespace(flops=4.0**n, scores=scores) for scores in rung] for n, rung in enumerate(sides)]
 
 
-@pytest.mark.parametrize(("step", "verdict"), [(0.05, "better"), (0, "within noise"), (-0.05, "worse")])
-def test_the_trend_of_a_gain(step, verdict):
-    rungs = rungs_with([0.2, 0.2 + step, 0.2 + 2 * step])
-    slope = trend(rungs, 1, [paired_difference(variant.scores, base.scores) for base, variant in rungs], 1)
-    assert slope.verdict == verdict and slope.mean == pytest.approx(-step / 2, abs=0.002)  # a rung is two doublings
+@pytest.mark.parametrize(
+    ("gain", "step", "word"), [(0.2, 0.05, "grows"), (0.2, 0, "holds"), (0.2, -0.05, "shrinks"), (0.005, 0, "has no")]
+)
+def test_the_trend_of_a_gain(gain, step, word):
+    rungs = rungs_with([gain, gain + step, gain + 2 * step])
+    differences = [paired_difference(variant.scores, base.scores) for base, variant in rungs]
+    slope = trend(rungs, 1, differences, 1)
+    assert slope.mean == pytest.approx(-step / 2, abs=0.002)  # a rung is two doublings
+    assert course_of_gain(rungs, slope, differences).startswith(word)
 
 
 def test_the_compute_to_match_stays_within_the_sizes_run():

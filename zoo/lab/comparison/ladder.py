@@ -68,6 +68,16 @@ def trend(rungs: list[list[Variant]], index: int, differences: list[Difference],
     return paired_difference(slopes, baseline_slopes, verdicts, [Choice(grid_loss=from_tuning)])
 
 
+def course_of_gain(rungs: list[list[Variant]], slope: Difference, differences: list[Difference]) -> str:
+    """A slope within noise shows that a gain holds only if it also rules out a change by half of that gain."""
+    if slope.verdict != "within noise":
+        return "grows" if slope.verdict == "better" else "shrinks"
+    doublings = math.log2(rungs[-1][0].flops / rungs[0][0].flops)
+    largest_change = (abs(slope.mean) + (slope.margin or 0)) * doublings
+    gain = abs(float(np.mean([difference.mean for difference in differences])))
+    return "holds" if largest_change <= gain / 2 else "has no trend that these seeds can tell from noise"
+
+
 class Match(NamedTuple):
     """The baseline's FLOPs for some loss, as a multiple of a variant's."""
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from zoo.lab.comparison import tuning
-from zoo.lab.comparison.ladder import compute_to_match, trend
+from zoo.lab.comparison.ladder import compute_to_match, course_of_gain, trend
 from zoo.lab.comparison.schedule import Comparison
 from zoo.lab.comparison.trial import Trial
 from zoo.lab.comparison.variant import Variant
@@ -104,9 +104,7 @@ def trends(comparison: Comparison) -> list[str]:
         if slope.margin is None:
             sentences.append(f"The gain of {variant.name} is {course}.")
             continue
-        word = {"better": "grows", "worse": "shrinks", "within noise": "holds (any change is within noise)"}[
-            slope.verdict
-        ]
+        word = course_of_gain(rungs, slope, each)
         change = f"{-slope.mean:+.4f} ± {slope.margin:.4f} for each doubling of FLOPs"
         sentences.append(f"The gain of {variant.name} {word}: {course}, or {change}.")
     return sentences
