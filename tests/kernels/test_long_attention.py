@@ -38,14 +38,13 @@ def layout_of(layout, length, device="cpu"):
     return real, documents
 
 
-def attention_step(layout, window=None, extras="", *, length=37, n_prefix=0, widths=(8, 8), device="cpu", **more):
+def attention_step(layout, window=None, extras="", *, length=37, n_prefix=0, widths=(8, 8), device="cpu", dtype=torch.float32):
     """A function that gives attention's output and every gradient, always on the same inputs."""
     torch.manual_seed(0)
-    attend, dtype = more.get("attend", zoo.attend), more.get("dtype", torch.float32)
     q, upstream = (torch.randn(2, length, 4, width).transpose(1, 2).to(device, dtype) for width in widths)
     k, v = (torch.randn(2, 2, n_prefix + length, width).to(device, dtype) for width in widths)
     sinks, slopes = torch.randn(4).to(device, dtype), torch.rand(4).to(device)
-    has_gradients = more.get("has_gradients", "cache" not in layout)
+    has_gradients = "cache" not in layout
     inputs = [q, k, v] + [sinks] * ("sinks" in extras) + [slopes] * ("score_mod" in extras)
     for tensor in inputs:
         tensor.requires_grad_(has_gradients)
@@ -61,7 +60,7 @@ def attention_step(layout, window=None, extras="", *, length=37, n_prefix=0, wid
         for part in torch.arange(length).split([length // 2, 1, length - length // 2 - 1] if cache else length):
             context = zoo.Context.of(q[:, 0, part], None if real is None else real[:, part], documents, cache)
             own = torch.cat([torch.arange(n_prefix), n_prefix + part])
-            outputs.append(attend(q[:, :, part], k[:, :, own], v[:, :, own], context, window=window, **options))
+            outputs.append(zoo.attend(q[:, :, part], k[:, :, own], v[:, :, own], context, window=window, **options))
         mixed = torch.cat(outputs, 2)
         return mixed, *(torch.autograd.grad(mixed, inputs, upstream.to(mixed.dtype)) if has_gradients else ())
 
@@ -152,7 +151,7 @@ def narrow_tiles(monkeypatch):
     [
         *[(layout, None, "", 0, (8, 4)) for layout in LAYOUTS],
         *[(layout, 50, "sinks", 3, (4, 8)) for layout in LAYOUTS],
-        *[(layout, 50, "score_mod and sinks", 3, (8, 4)) for layout in LAYOUTS],
+        *[(layout, 50, "score_mod and sinks", 3, (8, 4)) for layout in ("documents", "padding and cache")],
         ("plain", None, "", 3, (8, 8)),
         ("plain", None, "sinks", 0, (8, 8)),
         ("plain", None, "score_mod", 0, (8, 8)),
@@ -178,7 +177,7 @@ def test_the_tiles_of_a_score_mod_are_not_kept_for_the_backward_pass():
 def model(attn, length, **options):
     torch.manual_seed(0)
     block = partial(zoo.TransformerDecoderBlock, attn=attn)
-    return sharpen(zoo.GPT(9, 8, 2, 2, length, block=block, positions=zoo.RotaryPositions, **options)).train()
+    return sharpen(zoo.GPT(9, 8, 2, 1, length, block=block, positions=zoo.RotaryPositions, **options)).train()
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from zoo.components.block_masks import block_mask, uses_flex_attention
 from zoo.components.context import Context
 from zoo.components.places import cached_places, own_places, with_prefix
 from zoo.components.roles import Positions, ScoreMod
+from zoo.kernels import flex_attention
 from zoo.kernels.attention import fused_attention
 from zoo.kernels.masked_attention import masked_attention
 from zoo.kernels.masks import Mask, Places
@@ -59,6 +61,9 @@ def attend(
     if keys is None:
         keys = queries if context.cache is None else cached_places(context)
     mask = Mask(queries, with_prefix(keys, k.size(2) - keys.slot.size(1)), window)
+    if uses_flex_attention(context) and flex_attention.suits(q, v):
+        blocks = block_mask(context, window, k.size(2) - q.size(2))
+        return flex_attention.flex_attention(q, k, v, mask, blocks, scale, score_mods, sinks)
     return masked_attention(q, k, v, mask, scale, score_mods, sinks)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from zoo.kernels.masks import Mask, Places
 
 # A small tile computes fewer scores that are then masked, and a large one multiplies faster.
-SMALL_TILE, LARGE_TILE = 64, 256
+SMALL_TILE, LARGE_TILE = 96, 256
 NARROW_WINDOW = 512  # up to which the small tile is the faster
 
 
@@ -36,17 +36,19 @@ def _tiles_of_rows(mask: Mask, rows: slice, dtype: torch.dtype) -> Iterator[Tile
     everything = slice(None)
     start, end = mask.reach()
     starts, ends, runs = start.amin(0).tolist(), end.amax(0).tolist(), _runs(mask.keys)
-    bands: dict[tuple[int, int], Tensor] = {}  # the latest one, since a window's tiles are all alike
-    for queries in _query_ranges(mask):
-        keys = slice(min(starts[queries]), max(ends[queries]))
+    ranges = [(queries, slice(min(starts[queries]), max(ends[queries]))) for queries in _query_ranges(mask)]
+    most_queries, most_keys = (max(map(_length, side)) for side in zip(*ranges, strict=True))
+    band = _band(most_queries, most_keys, mask.window, dtype)
+    for queries, keys in ranges:
         if runs[keys.start] == runs[keys.stop - 1]:
-            shape = queries.stop - queries.start, keys.stop - keys.start
-            if shape not in bands:
-                bands = {shape: _band(*shape, mask.window, dtype)}
-            bias = bands[shape]
+            bias = band[-_length(queries) :, -_length(keys) :]
         else:
             bias = torch.where(mask.part(everything, queries, keys).dense(), 0.0, -torch.inf).to(dtype)
         yield Tile((rows, everything, queries), (rows, everything, keys), bias)
+
+
+def _length(tokens: slice) -> int:
+    return tokens.stop - tokens.start
 
 
 def _query_ranges(mask: Mask) -> Iterator[slice]:
@@ -73,7 +75,7 @@ def _runs(keys: Places) -> list[int]:
 
 
 def _band(n_queries: int, n_keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
-    """The bias within one run whose last tokens are the queries. It costs far less than the rules of the mask."""
+    """The bias within one run whose last tokens are the queries. A slice of it spares a tile the mask's rules."""
     hidden = torch.full((n_queries, n_keys), -torch.inf, dtype=dtype)
     n_earlier = n_keys - n_queries
     future = hidden.triu(n_earlier + 1)

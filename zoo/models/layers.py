@@ -7,6 +7,7 @@ from functools import partial
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from zoo.components.block_masks import prepare_block_masks
 from zoo.components.context import Context
 from zoo.components.terms import Outbox
 
@@ -17,6 +18,7 @@ def bind_layers(blocks: Iterable[nn.Module], context: Context, recompute: bool) 
     """Each block as a function of the residual stream alone. With `recompute`, it keeps no activations."""
     blocks = list(blocks)
     context.n_layers = len(blocks)
+    prepare_block_masks(blocks, context)
     return [partial(_call, block, layer, context, recompute) for layer, block in enumerate(blocks)]
 
 

@@ -1,0 +1,110 @@
+"""Masked attention on FlexAttention, for GPUs. No GPU has run it, so it is off unless ZOO_FLEX_ATTENTION=1."""
+
+import os
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import flex_attention as flex
+
+from zoo.kernels.attention import ScoreMod
+from zoo.kernels.masks import Mask, Places, sees
+
+ENABLED = os.environ.get("ZOO_FLEX_ATTENTION") == "1"
+DEVICE = "cuda"
+BLOCK = 128
+MIN_WIDTH = 16  # of a head, which the kernel needs
+
+
+def is_used_for(x: Tensor) -> bool:
+    """Whether a call on these tokens, (B, T, ...), may use FlexAttention."""
+    return ENABLED and x.device.type == DEVICE and x.size(1) > BLOCK
+
+
+def suits(q: Tensor, v: Tensor) -> bool:
+    return min(q.size(3), v.size(3)) >= MIN_WIDTH and q.dtype is not torch.float64
+
+
+def flex_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask,
+    blocks: flex.BlockMask,
+    scale: float | None,
+    score_mods: Sequence[ScoreMod],
+    sinks: Tensor | None,
+) -> Tensor:
+    """`dense_attention`, equal to it up to rounding. `blocks` is `block_mask(mask)`."""
+    if torch.is_autocast_enabled(q.device.type):
+        q, k, v = (part.to(torch.get_autocast_dtype(q.device.type)) for part in (q, k, v))
+
+    def modify(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        for score_mod in score_mods:
+            score = score_mod(score, head, _at(mask.queries.position, row, query), _at(mask.keys.position, row, key))
+        return score
+
+    kernel: Callable[..., Any] = flex.flex_attention if torch.compiler.is_compiling() else _compiled_kernel()
+    options = {"block_mask": blocks, "scale": scale, "enable_gqa": k.size(1) != q.size(1)}
+    if sinks is None:
+        return kernel(q, k, v, modify, **options)
+    mixed, extra = kernel(q, k, v, modify, return_aux=flex.AuxRequest(lse=True), **options)
+    return (mixed * (extra.lse - sinks.view(-1, 1)).sigmoid()[..., None]).to(mixed.dtype)
+
+
+@cache
+def _compiled_kernel() -> Callable[..., Any]:
+    """Uncompiled, FlexAttention writes all scores out."""
+    return torch.compile(flex.flex_attention, fullgraph=True)
+
+
+def block_mask(mask: Mask) -> flex.BlockMask:
+    """The blocks to compute, for keys in the order of their slots. Torch's own builder would try every pair."""
+
+    def mask_mod(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        queries = mask.queries.map(lambda field: _at(field, row, query))
+        keys = mask.keys.map(lambda field: _at(field, row, key))
+        return sees(queries, keys, mask.window)
+
+    n_queries, n_keys = mask.queries.slot.size(1), mask.keys.slot.size(1)
+    start, end = mask.reach_in_blocks(BLOCK)
+    column = torch.arange((n_keys + BLOCK - 1) // BLOCK, device=start.device)
+    in_reach = (start[..., None] <= column) & (column < end[..., None])
+    full = _full_blocks(mask)
+    full = F.pad(full, (0, in_reach.size(2) - full.size(2), 0, in_reach.size(1) - full.size(1)))
+    partial, full = torch.broadcast_tensors(in_reach & ~full, full)
+    return flex.BlockMask.from_kv_blocks(
+        *_counts_and_columns(partial), *_counts_and_columns(full), BLOCK, mask_mod, seq_lengths=(n_queries, n_keys)
+    )
+
+
+def _full_blocks(mask: Mask) -> Tensor:
+    """Among the whole blocks, those in which every query sees every key. Without padding, two corners tell."""
+
+    def corners(places: Places, index: int) -> Places:
+        return places.map(lambda field: _in_blocks(field)[..., index])
+
+    def corner_is_seen(query_index: int, key_index: int) -> Tensor:
+        return Mask(corners(mask.queries, query_index), corners(mask.keys, key_index), mask.window).dense()[:, 0]
+
+    is_plain = corners(mask.keys, 0).slot >= 0  # a prefix is seen across documents, so its corners tell nothing
+    if mask.keys.real is not None:
+        is_plain = is_plain & _in_blocks(mask.keys.real).all(2)
+    return corner_is_seen(0, -1) & corner_is_seen(-1, 0) & is_plain[:, None]
+
+
+def _in_blocks(field: Tensor) -> Tensor:
+    return field.unfold(1, BLOCK, BLOCK)
+
+
+def _counts_and_columns(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """FlexAttention's form of a table of blocks: how many each row of it has, and their columns first."""
+    blocks = blocks[:, None].int()
+    return blocks.sum(3).int(), blocks.argsort(dim=3, descending=True, stable=True).int()
+
+
+def _at(field: Tensor, row: Tensor, token: Tensor) -> Tensor:
+    return field[0, token] if len(field) == 1 else field[row, token]
