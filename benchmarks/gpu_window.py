@@ -19,7 +19,9 @@ LENGTH, WINDOW = 16_384, 1024
 
 def measure() -> list[Row]:
     shape = 1, LENGTH, 16, 128
-    q, k, v, upstream = (torch.randn(shape).to("cuda", torch.bfloat16).transpose(1, 2).requires_grad_() for _ in range(4))
+    q, k, v, upstream = (
+        torch.randn(shape).to("cuda", torch.bfloat16).transpose(1, 2).requires_grad_() for _ in range(4)
+    )
 
     def step(window: int | None, on_flex: bool) -> None:
         with patch.object(flex_attention, "ENABLED", on_flex):
@@ -27,7 +29,9 @@ def measure() -> list[Row]:
         torch.autograd.grad(mixed, [q, k, v], upstream)
         torch.cuda.synchronize()
 
-    full, *ours = median_seconds([partial(step, None, False), partial(step, WINDOW, True), partial(step, WINDOW, False)], 21)
+    full, *ours = median_seconds(
+        [partial(step, None, False), partial(step, WINDOW, True), partial(step, WINDOW, False)], 21
+    )
     return [
         Row(f"Window of 1,024 at 16,384, {path}", f"{t * 1e3:.2f} ms", f"{full * 1e3:.2f} ms", f"{full / t:.1f}x")
         for path, t in zip(("FlexAttention", "tiles"), ours, strict=True)

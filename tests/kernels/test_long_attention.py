@@ -38,7 +38,9 @@ def layout_of(layout, length, device="cpu"):
     return real, documents
 
 
-def attention_step(layout, window=None, extras="", *, length=37, n_prefix=0, widths=(8, 8), device="cpu", dtype=torch.float32):
+def attention_step(
+    layout, window=None, extras="", *, length=37, n_prefix=0, widths=(8, 8), device="cpu", dtype=torch.float32
+):
     """A function that gives attention's output and every gradient, always on the same inputs."""
     torch.manual_seed(0)
     q, upstream = (torch.randn(2, length, 4, width).transpose(1, 2).to(device, dtype) for width in widths)
