@@ -15,7 +15,7 @@ JOBS = {  # a file's name -> its seconds, and Python's arguments
     "training": (200, "-m benchmarks.gpu"),
     "profile": (60, "-m benchmarks.gpu_profile"),
     "tests": (170, "-m pytest -m gpu -n 8 -v"),
-    "long_context": (60, "-m benchmarks.long_context"),
+    "long_context": (60, "-m benchmarks.gpu_window"),
     "decoding": (90, "-m benchmarks.compiled_decode"),
 }
 

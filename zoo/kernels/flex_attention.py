@@ -47,7 +47,7 @@ def flex_attention(
             score = score_mod(score, head, _at(mask.queries.position, row, query), _at(mask.keys.position, row, key))
         return score
 
-    kernel: Callable[..., Any] = flex.flex_attention if torch.compiler.is_compiling() else _compiled_kernel()
+    kernel: Any = flex.flex_attention if torch.compiler.is_compiling() else _compiled_kernel()
     options = {"block_mask": blocks, "scale": scale, "enable_gqa": k.size(1) != q.size(1)}
     if sinks is None:
         return kernel(q, k, v, modify, **options)
