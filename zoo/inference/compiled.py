@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from zoo.components.roles import Block, Decoder, accepts
 from zoo.kernels import cuda_graphs, tracing
 
 _MAX_GRAPHS = 256  # Dynamo counts those of all models and batch sizes together, and by default stops at 8
+_OPTIONS: dict[str, Any] = {"size_asserts": False}  # they repeat Dynamo's guards, in every layer of every step
 
 
 class CompiledDecoder:
@@ -81,7 +83,7 @@ def _compiled_twin(net: Decoder) -> Decoder:
 
 def _compile_layers(module: nn.Module) -> None:
     if isinstance(module, Block | nn.Linear):
-        module.forward = torch.compile(module.forward, fullgraph=True, dynamic=False)  # type: ignore[method-assign]
+        vars(module)["forward"] = torch.compile(module.forward, fullgraph=True, dynamic=False, options=_OPTIONS)
     else:
         for child in module.children():
             _compile_layers(child)
