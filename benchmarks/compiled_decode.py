@@ -23,7 +23,7 @@ from benchmarks.decode import MODEL, NEW_TOKENS
 from benchmarks.table import Row, show
 from benchmarks.timing import python
 
-ROUNDS = 5
+ROUNDS = 3
 PROMPT = [504]  # "The": llama-bench reads no prompt
 LLAMA_FORMATS = {"float32": ["F32"], "bfloat16": ["F32", "BF16"], "int8": ["Q8_0"]}  # the fastest is the baseline
 
@@ -79,7 +79,7 @@ def on_cpu() -> list[Row]:
                 llama_cpp.write(reference, Path(folder, weights), weights)
                 sides[f"llama.cpp {weights}"] = partial(llama_cpp.tokens_per_second, Path(folder, weights), NEW_TOKENS)
         else:
-            print("llama-bench is not on the PATH, so llama.cpp is left out; see docs/performance.md.", file=sys.stderr)
+            print("llama.cpp is left out: it needs llama-bench on the PATH, and the package gguf.", file=sys.stderr)
         rates = median_rates(sides)
 
     rows = []

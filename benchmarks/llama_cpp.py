@@ -3,9 +3,9 @@
 import json
 import shutil
 import subprocess
+from importlib.util import find_spec
 from pathlib import Path
 
-import gguf
 import torch
 from transformers import LlamaForCausalLM
 
@@ -13,11 +13,13 @@ FORMATS = ("F32", "BF16", "Q8_0")
 
 
 def is_installed() -> bool:
-    return shutil.which("llama-bench") is not None
+    return shutil.which("llama-bench") is not None and find_spec("gguf") is not None
 
 
 def write(model: LlamaForCausalLM, file: Path, weights: str) -> None:
     """Write a GGUF file that is good for timing alone: it has no tokenizer, and keeps transformers' rotary layout."""
+    import gguf
+
     config, writer = model.config, gguf.GGUFWriter(file, "llama")
     writer.add_tokenizer_model("no_vocab")
     writer.add_vocab_size(config.vocab_size)
