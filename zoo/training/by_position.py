@@ -45,7 +45,7 @@ class LossByPosition(LanguageModel):
         self.bins = _BinnedLoss(math.ceil(seq_len / self.width))
         self.losses: list[float] = []
 
-    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
         net = self.net
         if isinstance(net, GPT) and type(net).forward is GPT.forward:  # its head never holds all logits at once
             outputs, summed = Objective.hidden(net, batch), net.head.summed
@@ -55,7 +55,7 @@ class LossByPosition(LanguageModel):
         targets = batch.targets.split(self.width, dim=1)
         nats = torch.stack([summed(*pair) for pair in zip(outputs.split(self.width, dim=1), targets, strict=True)])
         self.bins.update(nats, torch.stack([(wanted != IGNORE).sum() for wanted in targets]))
-        self.score.update(nats.sum() / batch.n_targets, batch.n_targets)
+        self.score.update(nats.sum() / batch.n_targets, batch.n_targets, dataloader_idx)
 
     def on_validation_epoch_end(self) -> None:
         if self.score.update_called:

@@ -15,7 +15,7 @@ class Task(Component):
 
     vocab_size: int  # tokens and answers are below this
     length = 32  # the most tokens in a training example
-    steps = 600  # the most steps of training at each rate
+    steps = 1000  # the most steps of training at each rate
     scored_share = 1.0  # the last share of the positions, whose answers count. Earlier ones only teach.
 
     def sample(self, rows: int, length: int) -> Batch:
@@ -100,9 +100,10 @@ class Parity(Task):
     """
 
     vocab_size = 2
+    steps = 600
     scored_share = 0.5  # any model can learn the first few answers by heart
 
-    def __init__(self, *, length: int = 16) -> None:
+    def __init__(self, *, length: int = 32) -> None:
         self.length = _at_least(4, length)
 
     def sample(self, rows: int, length: int) -> Batch:
