@@ -100,7 +100,6 @@ class Parity(Task):
     """
 
     vocab_size = 2
-    steps = 600
     scored_share = 0.5  # any model can learn the first few answers by heart
 
     def __init__(self, *, length: int = 32) -> None:
