@@ -29,7 +29,9 @@ def run_all(folder: Path, jobs: dict[str, tuple[int, str]]) -> bool:
         with (folder / f"{name}.txt").open("w") as file:
             command = [sys.executable, "-u", *arguments.split()]
             try:
-                done = subprocess.run(command, stdout=file, stderr=file, timeout=deadline - time.monotonic(), check=False)
+                done = subprocess.run(
+                    command, stdout=file, stderr=file, timeout=deadline - time.monotonic(), check=False
+                )
                 outcomes[name] = "failed" if done.returncode else "done"
             except subprocess.TimeoutExpired:
                 outcomes[name] = "ran out of time"

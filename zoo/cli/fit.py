@@ -20,6 +20,19 @@ from zoo.training.callbacks.display import figures
 from zoo.training.datamodule import TextData
 from zoo.training.fitting import Job
 
+_FIRST_HELP = {
+    "--config": "A YAML file or a preset's name. Later files and flags override earlier ones.",
+    "--plugin": "A file or module that registers your parts.",
+    "--print_config": "Print every setting.",
+    "--model.net.*": "The architecture; block.norm, block.attn and block.mlp choose parts. See `zoo list`.",
+    "--model.optimizer": "muon (the default), adamw or another of `zoo list`; --model.optimizer.* for its options.",
+    "--model.schedule, .objective": "WarmupStableDecay and NextToken by default; chosen likewise.",
+}
+_SHARED_LINES = {  # a flag -> another that its line also covers, and that line
+    "--save_every_steps": ("--save_every_minutes", "Steps between saves. --save_every_minutes is 10 by default."),
+    "--model.lr_scales": ("--model.decay_scales", 'Factors by pattern: {"blocks.0.*": 0.5}. Likewise .decay_scales.'),
+    "--data.field": ("--data.conversations", "The rows' field with the text. .conversations says if rows are chats."),
+}
 _TRAINER_HELP = {
     "--trainer.max_steps": "Optimizer steps in the run.",
     "--trainer.val_check_interval": "Optimizer steps between validations.",
@@ -62,18 +75,12 @@ def _help(settings: Settings) -> str:
             return entry(find(name or "GPT"))
         if key.endswith(".help"):
             Config([Setting(key, name)])  # jsonargparse prints a Lightning class's options, and exits
-    flags = {"--config": "A YAML file or a preset's name. Later files and flags override earlier ones."}
-    flags |= {"--plugin": "A file or module that registers your parts.", "--print_config": "Print every setting."}
-    flags |= {"--model.net.*": "The architecture; block.norm, block.attn and block.mlp choose parts. See `zoo list`."}
-    flags |= {
-        "--model.optimizer": "muon (the default), adamw or another of `zoo list`; --model.optimizer.* for its options."
-    }
-    flags |= {"--model.schedule, .objective": "WarmupStableDecay and NextToken by default; chosen likewise."}
-    flags |= {flag: text for flag, text in Config([]).help().items() if not flag.startswith("--trainer")}
-    flags["--model.lr_scales"] += " Likewise .decay_scales."
-    flags["--data.field"] += " .conversations says if rows are chats."
-    del flags["--model.decay_scales"], flags["--data.conversations"]
-    flags |= {"--seed_everything": "Decides the initial weights, the batches and dropout.", **_TRAINER_HELP}
+    flags = _FIRST_HELP | {flag: text for flag, text in Config([]).help().items() if not flag.startswith("--trainer")}
+    flags |= {"--seed_everything": "Decides the initial weights, the batches and dropout."}
+    for flag, (other, text) in _SHARED_LINES.items():
+        del flags[other]
+        flags[flag] = text
+    flags |= _TRAINER_HELP
     lines = [parser().format_usage(), f"{parser().description}\n"]
     lines += [f"  {flag:30}{text}" for flag, text in flags.items()]
     if own := [entry(cls) for cls in PARTS.values() if not is_built_in(cls)]:

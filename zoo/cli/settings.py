@@ -13,6 +13,7 @@ from zoo.plugins import load_plugins
 from zoo.values import Mismatch, Text, convert, is_container, members
 
 _SECTIONS = ("model", "data", "trainer")
+_GLOB_CLASS = re.compile(r"\[[^,{]*\]")  # as a path, `[ab]` is a glob and no list
 
 
 class Setting(NamedTuple):
@@ -34,7 +35,7 @@ def typed(value: Any, kind: Any, key: str) -> Any:
     if takes_structure and isinstance(value, str):
         if value.startswith(("[", "{")) and not {str, Any} & set(kinds):
             value = parse_yaml(value, key)
-        elif isinstance(value, Text):
+        elif isinstance(value, Text) and not (Path in kinds and _GLOB_CLASS.fullmatch(value)):
             with suppress(Mismatch):
                 return convert(structure(value), kind)
     try:
