@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from zoo.cli.yaml_files import find_config, parse_yaml, read_config
 from zoo.errors import ZooError
@@ -35,7 +35,7 @@ def typed(value: Any, kind: Any, key: str) -> Any:
     if takes_structure and isinstance(value, str):
         if value.startswith(("[", "{")) and not {str, Any} & set(kinds):
             value = parse_yaml(value, key)
-        elif isinstance(value, Text) and not (Path in kinds and _GLOB_CLASS.fullmatch(value)):
+        elif isinstance(value, Text) and not (Path in get_args(kind) and _GLOB_CLASS.fullmatch(value)):
             with suppress(Mismatch):
                 return convert(structure(value), kind)
     try:
