@@ -1,4 +1,4 @@
-# The quickest way to a model of bytes that writes real words: a few seconds on two CPU cores.
+# The quickest way to a trained model of bytes: a few seconds on two CPU cores.
 model:
   net:
     class_path: NGramGPT  # most of the gain; see docs/compare.md
