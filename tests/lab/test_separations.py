@@ -19,7 +19,7 @@ def outcome(task, rate, steps, width, **options):
 def test_only_negative_eigenvalues_track_parity_at_four_times_the_length():
     def long_accuracy(attn, positions=zoo.NoPositions):
         parts = {"block": partial(zoo.TransformerDecoderBlock, attn=attn), "positions": positions}
-        return outcome(partial(Parity, length=16), 0.02, 600, 64, n_layers=1, **parts).long_accuracy
+        return outcome(partial(Parity, length=16), 0.02, 1000, 64, n_layers=1, **parts).long_accuracy
 
     assert long_accuracy(partial(zoo.GatedDeltaNet, negative_eigenvalues=True)) >= 0.99
     assert long_accuracy(zoo.GatedDeltaNet) < 0.55
