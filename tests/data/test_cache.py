@@ -88,7 +88,7 @@ def test_a_second_start_reads_no_text_and_still_has_the_summary(monkeypatch):
     Path("a.jsonl").write_text(LINES)
     summary = store.open_store(Corpus("a.jsonl", val_share=0.5), ByteTokenizer()).summary
     monkeypatch.setattr(corpus_module, "read", None)
-    monkeypatch.setattr(store, "_hash_contents", None)
+    monkeypatch.setattr(store, "hash_contents", None)
     again = store.open_store(Corpus("a.jsonl", val_share=0.5), ByteTokenizer())
     assert summary == again.summary == "Read 3 documents from 1 file (a.jsonl) as JSON lines, field 'text'."
 

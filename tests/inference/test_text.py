@@ -12,7 +12,7 @@ TEXT = "日本語の文 é🙂 and words "
 
 
 def streamed(monkeypatch, tokenizer, ids):
-    monkeypatch.setattr("zoo.inference.text.new_tokens", lambda *_: enumerate(ids))
+    monkeypatch.setattr("zoo.inference.text.new_tokens", lambda *_, **options: enumerate(ids))
     return stream(None, tokenizer, "a")
 
 

@@ -30,6 +30,7 @@ def test_every_family_has_cases():
 def test_a_family_matches_transformers_in_and_out(name, number):
     torch.manual_seed(number)
     theirs = save_random(tiny_config(name, number), max_shard_size="30KB")
+    Path("source/tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
     net, tokenizer = zoo.load("source")
     tokens = torch.randint(256, (2, 24))  # far past the cases' windows
     wanted = theirs(tokens, use_cache=False).logits
@@ -52,7 +53,8 @@ def test_a_family_matches_transformers_in_and_out(name, number):
     )
     assert torch.equal(zoo.load("out")[0](tokens), net(tokens))
     if number == 0:
-        assert transformers.AutoTokenizer.from_pretrained("out")(TEXT).input_ids == tokenizer.encode(TEXT)
+        exported_ids = transformers.AutoTokenizer.from_pretrained("out")(TEXT).input_ids
+        assert exported_ids == tokenizer.encode(TEXT, special_tokens=True)  # as the source read its markers
         greedy = again.generate(tokens[:1], max_new_tokens=4, do_sample=False, eos_token_id=None)
         assert zoo.generate(net, tokens[:1].tolist(), 4, temperature=0.0) == greedy[:, 24:].tolist()
 

@@ -152,7 +152,7 @@ def test_the_best_rate_is_the_most_accurate_and_long_examples_break_a_tie():
 
 
 def test_a_diverged_trial_has_no_score():
-    net = describe(partial(zoo.GPT, vocab_size=2, d_model=16, n_layers=1, context_length=16))
+    net = describe(partial(zoo.GPT, vocab_size=2, d_model=16, n_layers=1, context_length=32))
     outcome = run(Trial("net", "parity", net, describe(Parity), 1e30, steps=50), Path())
     assert outcome.accuracy is None and outcome.steps < 50
 
