@@ -57,8 +57,10 @@ class NextToken(Objective):
 
     def forward(self, net: GPT, batch: Batch) -> dict[str, Tensor]:
         if not self.z_loss:
-            count = batch.n_targets
-            return {"train_loss": torch.where(count > 0, cross_entropy(net, batch) * count, 0)}
+            mean, count = cross_entropy(net, batch), batch.n_targets
+            if not isinstance(net, GPT):  # a user's own mean over no targets may be NaN
+                mean = torch.where(count > 0, mean, 0)
+            return {"train_loss": mean * count}
         plain, squares = net.head.summed(self.hidden(net, batch), batch.targets, _with_squared_log_z)
         return {"train_loss": plain, "z_loss": self.z_loss * squares}
 

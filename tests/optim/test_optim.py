@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import zoo
 from zoo.optim import muon
 from zoo.optim.groups import parameter_groups
+from zoo.optim.shards import total_norm
 
 
 def optimizer_for(net, blocks):
@@ -78,3 +79,10 @@ def test_the_schedule():
     factors = [zoo.WarmupStableDecay(2, 0.5, 0.5)(step, 10) for step in range(10)]
     assert factors == pytest.approx([0.5, 1, 1, 1, 1, 1, 0.9, 0.8, 0.7, 0.6])
     assert [zoo.WarmupStableDecay(0, 0.0, 0.0)(step, 2) for step in range(2)] == [1, 1]
+
+
+def test_the_norm_of_all_equals_that_of_torch():
+    tensors = [torch.randn(2**9, 2**9), torch.randn(2**9, 2**9).T, torch.randn(3), torch.randn(())]
+    torch.testing.assert_close(total_norm(tensors), torch.nn.utils.get_total_norm(tensors), rtol=1e-4, atol=0)
+    tensors[0][5, 5] = torch.inf
+    assert not total_norm(tensors[:1]).isfinite()

@@ -9,7 +9,7 @@ from zoo.kernels.norm import norm_of_all
 
 
 def is_sharded(tensor: Any) -> bool:
-    return hasattr(tensor, "full_tensor")  # a DTensor, whose module is slow to import
+    return hasattr(type(tensor), "full_tensor")  # a DTensor, whose module is slow to import
 
 
 def full_tensor(tensor: Any) -> Tensor:
@@ -46,6 +46,8 @@ def shard_state(value: Any, param: Any) -> Any:
 
 def total_norm(tensors: list[Tensor]) -> Tensor:
     """The norm over all of them, sharded or not. Every rank must call this."""
+    if not any(map(is_sharded, tensors)):
+        return norm_of_all(tensors)
     sharded, plain = ([tensor for tensor in tensors if is_sharded(tensor) == wanted] for wanted in (True, False))
     norms = [full_tensor(norm_of_all(kind)) for kind in (sharded, plain) if kind]
     return norms[0] if len(norms) == 1 else torch.hypot(*norms)

@@ -142,6 +142,7 @@ class Job:
         return notes
 
     def _fit(self) -> None:
+        internals.skip_unused_hooks(self.model)
         self._meeting_place = wait_for_all_nodes(self.trainer)
         with quiet(), short_errors(), self.stopper.watching():
             self.trainer.fit(self.model, self.data, ckpt_path=self.run.start)

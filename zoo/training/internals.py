@@ -9,6 +9,9 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
+_HOOKS_OF_A_STEP = ["on_train_batch_start", "on_train_batch_end", "on_before_zero_grad", "on_before_backward"]
+_HOOKS_OF_A_STEP += ["on_after_backward", "on_before_optimizer_step"]
+
 
 class QuickModule(LightningModule):
     """Lightning notes the current hook's name dozens of times a step, which `nn.Module.__setattr__` makes slow."""
@@ -18,6 +21,13 @@ class QuickModule(LightningModule):
             vars(self)[name] = value
         else:
             super().__setattr__(name, value)
+
+
+def skip_unused_hooks(module: LightningModule) -> None:
+    """Lightning profiles each of these at every step, also if it does nothing, but it skips one that is None."""
+    for name in _HOOKS_OF_A_STEP:
+        if name not in vars(module) and getattr(type(module), name) is getattr(LightningModule, name):
+            vars(module)[name] = None
 
 
 class LeanCallback(Callback):

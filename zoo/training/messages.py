@@ -20,6 +20,7 @@ _IRRELEVANT = (
     r".*Checkpoint directory .* exists and is not empty",
     r".*smaller than the logging interval",
     r".*It is recommended to use `self\.log\('val_(loss.*|perplexity|bpb)'",  # the Score has summed over the ranks
+    r".*You have overridden `transfer_batch_to_device`",
     r".*Trying to infer the `batch_size`",
     r".*Experiment logs directory .* exists and is not empty",
 )

@@ -116,6 +116,10 @@ class LanguageModel(internals.QuickModule):
         """The mean cross-entropy."""
         return cross_entropy(self.net, as_batch(batch))
 
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        is_there = device.type == "cpu" and isinstance(batch, Batch) and batch.tokens.is_cpu
+        return batch if is_there else super().transfer_batch_to_device(batch, device, dataloader_idx)
+
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         batch = as_batch(batch)
         if self.latest_step is None or batch_idx % self.trainer.accumulate_grad_batches == 0:
@@ -146,7 +150,7 @@ class LanguageModel(internals.QuickModule):
         if self.latest_step is not None:
             self.latest_step.update_buffers()
             if internals.is_logging_step(trainer, trainer.global_step + 1):
-                self.log_dict(self.latest_step.values, prog_bar=True)
+                self._publish(self.latest_step.values)
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -188,6 +192,13 @@ class LanguageModel(internals.QuickModule):
         model = super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
         model.net.is_pretrained, model.origin = True, _fingerprint(model.net)
         return model
+
+    def _publish(self, values: dict[str, float]) -> None:
+        """Lightning goes through what was logged at every later step, so with no reader but callbacks we spare that."""
+        if self.trainer.loggers or self.trainer.progress_bar_callback:
+            self.log_dict(values, prog_bar=True)
+        else:
+            self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in values.items()})
 
     def _source(self) -> BatchSource | None:
         data = self.trainer.datamodule  # type: ignore[attr-defined]
