@@ -2,12 +2,17 @@
 
 import importlib
 import importlib.util
+import site
 import sys
+import sysconfig
 from collections.abc import Iterable
 from importlib.metadata import entry_points
 from pathlib import Path
 
 from zoo.errors import ZooError, locate
+
+# Code in any other folder is the user's own.
+LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
 
 def load_plugins(plugins: Iterable[str] = ()) -> None:

@@ -5,9 +5,7 @@ import importlib
 import importlib.util
 import inspect
 import shutil
-import site
 import sys
-import sysconfig
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,6 +20,7 @@ from zoo.errors import ZooError
 from zoo.io.checkpoint import description_in
 from zoo.io.weights import read_tensors, write_tensors
 from zoo.models.build import build_empty, build_with_weights
+from zoo.plugins import LIBRARY_FOLDERS
 from zoo.registry import PARTS, Description, is_built_in, options, register
 from zoo.values import coerce
 
@@ -32,7 +31,6 @@ _STUB = '''"""Opens this model in transformers. It needs zoo, whose package is c
 
 from zoo.io.transformers_model import ZooConfig, ZooForCausalLM  # noqa: F401
 '''
-_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
 
 def config_of(net: Decoder, vocab_size: int) -> dict[str, Any]:
@@ -137,7 +135,7 @@ def _users_files(modules: list[str]) -> dict[str, Path]:
     for name in queue:
         module = sys.modules.get(name)
         file = getattr(module, "__file__", None) or ""
-        is_own = file.endswith(".py") and not file.startswith(_LIBRARIES) and name.partition(".")[0] != "zoo"
+        is_own = file.endswith(".py") and not file.startswith(LIBRARY_FOLDERS) and name.partition(".")[0] != "zoo"
         if module and is_own and name not in files:
             files[name] = Path(file)
             queue += [name.rpartition(".")[0], *_imports(module)]

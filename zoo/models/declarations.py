@@ -1,11 +1,11 @@
 """Reading what parts declare of their parameters."""
 
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 
 from torch import nn
 
 from zoo.errors import ZooError, require_choice, suggest
+from zoo.patterns import named_by
 from zoo.registry import Part
 
 
@@ -13,9 +13,7 @@ def declared(part: nn.Module, names: Iterable[str]) -> list[nn.Parameter]:
     """The parameters that these names stand for. A module's name stands for all of its parameters."""
     parameters, found = dict(part.named_parameters(remove_duplicate=False)), []
     for name in [names] if isinstance(names, str) else names:
-        matches = [
-            value for key, value in parameters.items() if fnmatchcase(key, name) or fnmatchcase(key, f"{name}.*")
-        ]
+        matches = named_by(name, parameters)
         if not matches:
             raise ZooError(f"{type(part).__name__} declares {name!r}, which it lacks. {suggest(name, parameters)}")
         found += matches

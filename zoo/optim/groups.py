@@ -1,12 +1,12 @@
 """Which parameters get which update rule, rate and decay."""
 
 from collections.abc import Iterable, Mapping
-from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
 
 from zoo.errors import ZooError
+from zoo.patterns import named_by
 
 Scales = Mapping[nn.Parameter, float]
 
@@ -73,7 +73,7 @@ def _kinds(
 def matching(net: nn.Module, pattern: str, setting: str) -> set[nn.Parameter]:
     """The parameters that a pattern such as `blocks.0.*` names. A module's name stands for all of its parameters."""
     named = dict(net.named_parameters(remove_duplicate=False))
-    found = {value for name, value in named.items() if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
+    found = set(named_by(pattern, named))
     if not found:
         examples = ", ".join(list(named)[:: max(1, len(named) // 3)][:4])
         raise ZooError(f"{setting}: no parameter matches {pattern!r}. They have names such as {examples}.")

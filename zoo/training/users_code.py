@@ -3,9 +3,7 @@
 import ast
 import importlib
 import inspect
-import site
 import sys
-import sysconfig
 import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,8 +12,8 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from zoo.data.store import fingerprint
+from zoo.plugins import LIBRARY_FOLDERS
 
-_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -25,7 +23,7 @@ def is_users(value: Any, package: str = "") -> bool:
     name, file = getattr(module, "__name__", "__main__").partition(".")[0], getattr(module, "__file__", None)
     if name in ("zoo", "torch", *sys.builtin_module_names):
         return False
-    return name in (package, "__main__") or file is None or not file.startswith(_LIBRARIES)
+    return name in (package, "__main__") or file is None or not file.startswith(LIBRARY_FOLDERS)
 
 
 def class_hash(cls: type) -> str | None:
