@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from zoo.components.block import TransformerDecoderBlock
 from zoo.components.context import Context
-from zoo.components.recurrence import look_back
+from zoo.components.recurrence import convolve
 from zoo.errors import require_within
 from zoo.registry import register
 
@@ -43,8 +43,4 @@ class ShortConv(nn.Module):
         self.weights = nn.ParameterList(torch.full((d_model,), float(back == 0)) for back in range(kernel_size))
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        own, *others = self.weights
-        y = x * own
-        for earlier, weight in zip(look_back(x, context, len(others)), others, strict=True):
-            y = torch.addcmul(y, earlier, weight)
-        return y
+        return convolve(x, torch.stack(list(self.weights)[::-1], 1), None, context)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zoo.components.context import Context
+from zoo.kernels import convolution
 from zoo.kernels.tracing import never_compiled
 
 Run = Callable[..., tuple[Tensor, Tensor]]
@@ -62,6 +63,18 @@ def look_back(x: Tensor, context: Context, count: int) -> list[Tensor]:
     if context.documents is None:
         return earlier
     return [part * (context.positions >= back)[..., None] for back, part in zip(distances, earlier, strict=True)]
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, context: Context) -> Tensor:
+    """Each channel as a weighted sum of its last few values. `weight` is (C, kernel_size), the earliest first."""
+    is_unbroken = context.cache is None and context.real is None and context.documents is None
+    if is_unbroken and convolution.suits(x, weight):
+        return convolution.depthwise(x, weight, bias)
+    *others, own = weight.T.contiguous()
+    y = x * own if bias is None else torch.addcmul(bias, x, own)
+    for earlier, factor in zip(look_back(x, context, len(others)), reversed(others), strict=True):
+        y = torch.addcmul(y, earlier, factor)
+    return y
 
 
 def _real_first(real: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from zoo.components.context import Context
-from zoo.components.recurrence import look_back
+from zoo.components.recurrence import convolve
 from zoo.components.roles import Attention
 from zoo.errors import require_within
 from zoo.kernels.linear import Linear
@@ -48,8 +48,4 @@ class CausalConv(nn.Module):
         self.bias = nn.Parameter(torch.zeros(channels)) if bias else None
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        *others, own = self.weight[:, 0].T.contiguous()  # the earliest position comes first
-        y = x * own if self.bias is None else torch.addcmul(self.bias, x, own)
-        for earlier, weight in zip(look_back(x, context, len(others)), reversed(others), strict=True):
-            y = torch.addcmul(y, earlier, weight)
-        return y
+        return convolve(x, self.weight[:, 0], self.bias, context)
