@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import signal
 import sysconfig
 import traceback
 from collections.abc import Iterable
@@ -26,12 +27,17 @@ class Diverged(ZooError):
         )
 
 
+# A closed terminal sends the third, and SLURM the last two. Windows has only the first two.
+_STOPS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+STOP_SIGNALS = [getattr(signal, name) for name in _STOPS if hasattr(signal, name)]
+
+
 class Interrupted(SystemExit):
     """A signal ended the run. The exit status is the shell's for that signal: 130 or 143."""
 
-    def __init__(self, signal: int, message: str) -> None:
-        super().__init__(128 + signal)
-        self.status, self.message = 128 + signal, message
+    def __init__(self, number: int, message: str) -> None:
+        super().__init__(128 + number)
+        self.status, self.message = 128 + number, message
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,26 @@ def locked(path: Path, wait: bool = True) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+@contextmanager
+def claimed(folder: Path, if_busy: str) -> Iterator[None]:
+    """Make a folder, and hold it against other commands. If one has it, refuse with the message `if_busy`."""
+    with ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(folder / ".lock", wait=False))
+        except TimeoutError:
+            raise ZooError(if_busy) from None
+        except OSError as error:
+            raise ZooError(f"Could not write to the folder {folder}: {error.strerror}.") from None
+        yield
+
+
+def write_figure(path: Path, figure: Any) -> None:
+    """A matplotlib figure, in the format that the path's suffix names."""
+    with atomic(path) as partial:
+        figure.savefig(partial, format=path.suffix[1:].lower())
 
 
 def write_text(path: Path, text: str) -> None:

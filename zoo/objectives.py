@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from zoo.components.roles import Decoder, accepts
-from zoo.data.sampler import IGNORE, Batch
+from zoo.data.sampler import Batch
 from zoo.errors import ZooError, require_positive, require_within
-from zoo.kernels.loss import summed_cross_entropy
+from zoo.kernels.loss import IGNORE, summed_cross_entropy
 from zoo.models.gpt import GPT
 from zoo.registry import Component, register
 
@@ -30,16 +30,12 @@ class Objective(Component, nn.Module):
         """What the head would read, (B, T, d_model). `net.head.summed(hidden, targets)` is the cross-entropy."""
         if not accepts(net, "hidden"):
             raise ZooError(f"This objective needs {type(net).__name__}.forward to take `hidden`, as a GPT's does.")
-        return net(batch.tokens, hidden=True, **_masks(batch))
+        return net(batch.tokens, hidden=True, **batch.masks)
 
 
 def cross_entropy(net: Decoder, batch: Batch) -> Tensor:
     """The mean over the batch's targets."""
-    return net(batch.tokens, targets=batch.targets, **_masks(batch))
-
-
-def _masks(batch: Batch) -> dict[str, Tensor]:
-    return {} if batch.documents is None else {"documents": batch.documents}
+    return net(batch.tokens, targets=batch.targets, **batch.masks)
 
 
 @register

@@ -149,14 +149,18 @@ def make(role: type[C], slot: Any, *sizes: Any, **supplied: Any) -> C:
 
     It gets those of the `supplied` keywords that its constructor takes.
     """
-    factory = find(slot) if isinstance(slot, str) else resolve(slot)
-    cls, given = class_and_options(factory)
+    cls, given = class_and_options(factory_of(slot))
     if not isinstance(cls, type):
         raise ZooError(f"{slot!r} is no {role.__name__}. Pass a class, a functools.partial of one, or a name.")
     _require_role(cls, role)
-    for name in given.keys() & supplied.keys():
-        raise ZooError(f"Set {name} on the LanguageModel, not on its {cls.__name__}.")
+    if twice := given.keys() & supplied.keys():
+        raise ZooError(f"Set {min(twice)} on the LanguageModel, not on its {cls.__name__}.")
     return cls(*sizes, **given, **{name: value for name, value in supplied.items() if name in keywords(cls)})
+
+
+def factory_of(slot: Any) -> Any:
+    """The class, or partial of one, that a name or a description stands for. A factory passes."""
+    return find(slot) if isinstance(slot, str) else resolve(slot)
 
 
 def options(cls: type[Any]) -> dict[str, inspect.Parameter]:
@@ -234,8 +238,9 @@ def resolve(value: Any) -> Any:
         return value
     cls: Any = find(value["class_path"])
     given, known = value.get("init_args", {}), options(cls)
-    for name in given.keys() - known.keys():
-        raise ZooError(f"{cls.__name__} has no option {name}. {suggest(name, known)}")
+    for name in given:
+        if name not in known:
+            raise ZooError(f"{cls.__name__} has no option {name}. {suggest(name, known)}")
     return partial(cls, **{name: resolve(item) for name, item in given.items()})
 
 

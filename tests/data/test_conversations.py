@@ -12,8 +12,8 @@ import zoo
 from tests.data.tokenizer_kinds import PLAIN, chat, save_model, write_chats, write_rows
 from tests.helpers import sharpen
 from zoo.data.chat_template import ChatTemplate, for_conversations
-from zoo.data.settings import TEMPLATE
 from zoo.data.tokenizers import ByteTokenizer, LibraryTokenizer
+from zoo.data.tokenizers.settings import TEMPLATE
 from zoo.training import LanguageModel, TextData
 
 ASK = "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"

@@ -147,7 +147,7 @@ def test_runs_of_another_length_are_never_grown(compare, fit):
 def test_a_folder_of_the_first_release_goes_on_with_the_runs_that_match(compare, fit, monkeypatch):
     with monkeypatch.context() as released:
         today = Experiment.of
-        released.setattr(Experiment, "of", lambda *args: replace(it := today(*args), identity=it.released_identity))
+        released.setattr(Experiment, "of", lambda *args: replace(it := today(*args), identity=it.version_1_identity))
         fit("out/runs/variant1-seed0", "--model.lr=0.01", "--trainer.precision=bf16-true")
         fit("out/runs/variant2-seed0", "--model.lr=0.02", "--trainer.max_steps=11")
         fit("out/runs/variant2-seed0", "--model.lr=0.02")

@@ -44,7 +44,7 @@ def test_a_released_run_goes_on_without_start_tokens(kind, zoo_command, monkeypa
     command = [*TUNE, "--data.path", path, "--data.seq_len=16", *length]
     with monkeypatch.context() as patch:  # as the release read a tokenizer
         opened = LibraryTokenizer.open
-        patch.setattr(LibraryTokenizer, "open", lambda *args, **options: opened(*args, **options).as_released())
+        patch.setattr(LibraryTokenizer, "open", lambda *args, **options: opened(*args, **options).as_version_1())
         zoo_command(*command, "--trainer.default_root_dir=whole")
         zoo_command(*command, *callback("Crash", after=3), status=1)
     [folder] = Path("runs").iterdir()

@@ -1,6 +1,7 @@
 """What the commands' argument parsers share."""
 
 import argparse
+from itertools import takewhile
 from typing import NoReturn
 
 from zoo.cli import COMMANDS
@@ -30,10 +31,18 @@ class Parser(argparse.ArgumentParser):
     def parse(self, argv: list[str]) -> argparse.Namespace:
         """Parse, and load the plugins."""
         args, unknown = self.parse_known_args(argv)
-        for word in unknown:
+        if unknown:
+            word = unknown[0]
             raise ZooError(f"{self.prog} does not take {word}. {suggest(word.partition('=')[0], self.flags())}")
         load_plugins(args.plugin)
         return args
+
+    def parse_with_configs(self, argv: list[str]) -> tuple[argparse.Namespace, list[str], list[str]]:
+        """The command's own flags, the configs that come first, and the settings that apply to all of those."""
+        args, rest = self.parse_known_args(argv)
+        configs = list(takewhile(lambda word: not word.startswith("-"), rest))
+        plugins = [word for plugin in args.plugin for word in ("--plugin", plugin)]
+        return args, configs, rest[len(configs) :] + plugins
 
     def flags(self) -> list[str]:
         return [flag for action in self._actions for flag in action.option_strings]

@@ -10,9 +10,9 @@ from zoo.components.roles import Decoder, description_of
 from zoo.data.tokenizers import Tokenizer, rebuild
 from zoo.errors import ZooError
 from zoo.io import checkpoint
-from zoo.io.base import locate, note_source
 from zoo.io.dtypes import float_dtype
 from zoo.io.loading import load
+from zoo.io.lora_base import find_base, note_source
 from zoo.lab.checks import CHECKS, Reach, require_trainable
 from zoo.models.build import build, build_with_weights
 from zoo.models.lora import LoRA
@@ -74,7 +74,7 @@ def _check(job: Job, allowed: list[str], compared: bool) -> None:
         activation_checkpointing=getattr(net, "activation_checkpointing", False),
         compared=compared,
     )
-    if RULES not in job.run.identity:  # the first release began this run, so the checks added since do not stop it
+    if RULES not in job.run.identity:  # zoo 0.1 began this run, so the checks added since do not stop it
         allowed = list(CHECKS)
     warnings, job.run.breaches = require_trainable(net, reach, allowed)
     job.run.notes += warnings
@@ -103,7 +103,7 @@ def stored_settings(saved: checkpoint.Checkpoint | None, source: str) -> list[Se
     if values.get("data.tokenizer") not in ("bytes", "bpe"):
         values.pop("data.tokenizer", None)
     if base := checkpoint.base_in(saved):  # but that of a LoRA run holds only the adapters
-        values |= {"model.pretrained": locate(base), "data.tokenizer": None}
+        values |= {"model.pretrained": find_base(base), "data.tokenizer": None}
     if saved["zoo_format"] == 1 and values.get("data.field") == "text":  # it spelt out the default
         del values["data.field"]
     return [Setting(key, value, source) for key, value in values.items()]

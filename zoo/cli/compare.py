@@ -1,13 +1,11 @@
 """`zoo compare`."""
 
-import itertools
 from argparse import Namespace
-from contextlib import ExitStack
 from pathlib import Path
 
 from zoo.cli.arguments import Parser
 from zoo.errors import ZooError, require_positive
-from zoo.files import locked
+from zoo.files import claimed
 from zoo.lab.workers import preload
 
 
@@ -27,10 +25,8 @@ def parser() -> Parser:
 
 
 def main(argv: list[str]) -> None:
-    args, rest = parser().parse_known_args(argv)
+    args, configs, shared = parser().parse_with_configs(argv)
     require_positive(**{"--seeds": args.seeds, "--ladder": args.ladder, "--workers": args.workers})
-    configs = list(itertools.takewhile(lambda word: not word.startswith("-"), rest))
-    shared = rest[len(configs) :] + [word for plugin in args.plugin for word in ("--plugin", plugin)]
     preload("zoo.cli.variants", "zoo.lab.comparison.schedule", "torch._dynamo", "matplotlib.backends.backend_agg")
     _compare(configs, shared, args)
 
@@ -50,11 +46,6 @@ def _compare(configs: list[str], shared: list[str], args: Namespace) -> None:
     workers = choose_workers(variants, args.workers, n_runs=args.seeds * len(variants))
     comparison = Comparison(rungs, out, args.seeds, args.tune, args.equal, workers, assemble_run)
 
-    out.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(locked(out / ".lock", wait=False))
-        except TimeoutError:
-            raise ZooError(f"Another comparison is using {out}. Wait for it, or pass another --out.") from None
+    with claimed(out, f"Another comparison is using {out}. Wait for it, or pass another --out."):
         comparison.run()
         print(f"\n{write_report(comparison)}\n\nWrote report.md, results.csv and the plots in {out}")

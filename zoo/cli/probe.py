@@ -2,7 +2,6 @@
 
 import itertools
 from argparse import Namespace
-from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,7 @@ import torch
 from zoo.cli.arguments import Parser
 from zoo.cli.settings import split_values, typed
 from zoo.errors import ZooError, require_positive, require_within
-from zoo.files import locked
+from zoo.files import claimed
 from zoo.lab.workers import Workers, preload
 
 
@@ -32,9 +31,7 @@ def parser() -> Parser:
 
 
 def main(argv: list[str]) -> None:
-    args, rest = parser().parse_known_args(argv)
-    configs = list(itertools.takewhile(lambda word: not word.startswith("-"), rest))
-    shared = rest[len(configs) :] + [word for plugin in args.plugin for word in ("--plugin", plugin)]
+    args, configs, shared = parser().parse_with_configs(argv)
     if not configs:
         raise ZooError("Name one or more configs, first: zoo probe CONFIG [CONFIG ...] --out FOLDER")
     require_positive(**{"--steps": args.steps, "--workers": args.workers})
@@ -64,12 +61,8 @@ def _probe(configs: list[str], shared: list[str], args: Namespace) -> None:
     trials, out, done = plan(configs, shared, args), Path(args.out).expanduser(), itertools.count(1)
     if (out / "results.csv").exists() and not (out / "trials").is_dir():
         raise ZooError(f"{out} holds a results.csv that is not a probe's. Pass another --out.")
-    (out / "trials").mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(locked(out / ".lock", wait=False))
-        except TimeoutError:
-            raise ZooError(f"Another command is using {out}. Wait for it, or pass another --out.") from None
+    with claimed(out, f"Another command is using {out}. Wait for it, or pass another --out."):
+        (out / "trials").mkdir(exist_ok=True)
         workers = Workers(args.workers or torch.get_num_threads(), threads=1)  # so their number changes no result
         outcomes = workers.map(partial(run, folder=out / "trials"), trials, show)
         print(f"\n{write_report(trials, outcomes, out)}\n\nWrote report.md, results.csv and accuracy.png in {out}")

@@ -37,8 +37,9 @@ def plan(configs: list[str], shared: list[str], args: Namespace) -> list[Trial]:
 
     given = [replace(c, name=c.name or Path(configs[0]).stem) for c in candidates(configs, args.vary, shared)]
     names = [candidate.name for candidate in given]
-    for name in (name for name in names if names.count(name) > 1):
-        raise ZooError(f"{name} is given twice.")
+    for name in names:
+        if names.count(name) > 1:
+            raise ZooError(f"{name} is given twice.")
     plans = Workers(1, threads=1).map(partial(_plan, args=args), given, show)
     return [trial for trials, _ in plans for trial in trials]
 

@@ -100,7 +100,7 @@ def _prepare(out: Path, candidate: Candidate) -> Variant:
 
 
 def _assemble_first_run(argv: list[str], old_folder: Path) -> tuple[Job, str]:
-    """As a new run. But one that the first release began is not stopped by the checks added since."""
+    """As a new run. But one that zoo 0.1 began is not stopped by the checks added since."""
 
     def assemble_in(folder: Path | str) -> tuple[Job, str]:
         place = ["--seed_everything=0", f"--trainer.default_root_dir={folder}"]

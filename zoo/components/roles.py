@@ -116,7 +116,7 @@ class Decoder(Part):
     used_vocab_size: int | None = None  # ids from here up only round the vocabulary up, and are never sampled
     start_token: int | None = None  # what an empty prompt starts from
     family: str | None = None  # the Hugging Face model_type that it was read as, which an export prefers
-    source: tuple[str, str, list[float]] | None = None  # what `zoo.load` read it from; see io/base.py
+    source: tuple[str, str, list[float]] | None = None  # what `zoo.load` read it from; see io/lora_base.py
     is_pretrained = False  # whether its weights were loaded or trained, and so do not follow from a seed
     _call: partial[Self]  # as it was made; FSDP2 changes an instance's class
 
@@ -140,6 +140,17 @@ def description_of(net: Decoder) -> Description:
 def accepts(net: Decoder, *keywords: str) -> bool:
     parameters = inspect.signature(net.forward).parameters
     return set(keywords) <= parameters.keys() or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def decodes_from_cache(net: Decoder) -> bool:
+    """Whether `forward` takes all that cached, batched generation needs. A user's decoder need not."""
+    return accepts(net, "cache", "attention_mask", "last_only")
+
+
+def first_names(net: nn.Module) -> dict[str, str]:
+    """For each key of the state dict, the first key of the same tensor. The two differ for a tied weight."""
+    weights, first = net.state_dict(keep_vars=True), dict[int, str]()
+    return {key: first.setdefault(id(tensor), key) for key, tensor in weights.items()}
 
 
 # A slot holds a factory, not a part, so that every layer gets a fresh one.

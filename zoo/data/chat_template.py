@@ -13,9 +13,9 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from zoo.data.markers import ALIAS, alias
-from zoo.data.settings import GENERATION_CONFIG, TEMPLATE, TOKENIZER_CONFIG
 from zoo.data.tokenizers import Tokenizer
+from zoo.data.tokenizers.markers import ALIAS, alias
+from zoo.data.tokenizers.settings import GENERATION_CONFIG, TEMPLATE, TOKENIZER_CONFIG
 from zoo.errors import ZooError
 
 Message = dict[str, Any]

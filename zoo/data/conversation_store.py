@@ -17,11 +17,12 @@ from zoo.data import conversations
 from zoo.data.chat_template import ChatTemplate
 from zoo.data.conversations import Conversation
 from zoo.data.corpus import SPLITS, Corpus
-from zoo.data.store import cache_folder, fingerprint, hash_contents
+from zoo.data.store import cache_folder, hash_contents
 from zoo.data.tokenising import BPE_SAMPLE
 from zoo.data.tokenizers import LibraryTokenizer, Tokenizer
 from zoo.errors import ZooError
 from zoo.files import atomic, locked
+from zoo.hashing import fingerprint
 
 FORMAT = 1
 

@@ -15,9 +15,7 @@ from zoo.data.token_files import holds_tokens, open_token_files
 from zoo.data.tokenizers import Tokenizer
 from zoo.errors import ZooError, require_share, suggest
 
-_TYPES: dict[str, Any] = dict.fromkeys(("path", "val_path"), str | Path) | dict.fromkeys(
-    ("name", "field", "encoding"), str
-)
+_TYPES: dict[str, Any] = {"path": str | Path, "val_path": str | Path, "name": str, "field": str, "encoding": str}
 _TYPES |= {"weight": int | float, "val_share": int | float, "conversations": bool}
 
 

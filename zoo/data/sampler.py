@@ -1,6 +1,5 @@
 """Which tokens make up a batch. A batch is a function of the seed and its number, so there is no state to save."""
 
-import hashlib
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -9,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-IGNORE = -100  # a target that is left out of the loss
+from zoo.hashing import mix
+from zoo.kernels.loss import IGNORE
 
 
 class Batch(NamedTuple):
@@ -22,6 +22,11 @@ class Batch(NamedTuple):
     @property
     def n_targets(self) -> Tensor:
         return (self.targets != IGNORE).sum()
+
+    @property
+    def masks(self) -> dict[str, Tensor]:
+        """The keywords for the model's `forward`. A user's decoder need not take any."""
+        return {} if self.documents is None else {"documents": self.documents}
 
 
 def count_windows(n_tokens: int, seq_len: int) -> int:
@@ -49,11 +54,6 @@ def shuffled(index: int, size: int, key: int) -> int:
         index = left << bits | right
         if index < size:
             return index
-
-
-def mix(*numbers: int) -> int:
-    """A 63-bit hash that is the same on every machine and in every release."""
-    return int.from_bytes(hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest()) >> 1
 
 
 def gather(tokens: np.ndarray, starts: list[int], seq_len: int, separator: int | None) -> Batch:

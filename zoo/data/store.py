@@ -11,13 +11,14 @@ import numpy as np
 
 from zoo.data.copies import Copies
 from zoo.data.corpus import SPLITS, Corpus
-from zoo.data.store_files import FORMAT, Index, TokenStore, check_ids, fingerprint, read_index, read_store, write_index
+from zoo.data.store_files import FORMAT, Index, TokenStore, check_ids, read_index, read_store, write_index
 from zoo.data.tokenising import survey, train_bpe, write_tokens
 from zoo.data.tokenizers import LibraryTokenizer, Tokenizer
 from zoo.errors import ZooError
 from zoo.files import atomic, locked
+from zoo.hashing import fingerprint
 
-__all__ = ["TokenStore", "cache_folder", "fingerprint", "open_store", "read_store"]
+__all__ = ["TokenStore", "cache_folder", "open_store", "read_store"]
 
 _NO_STORE = (ZooError, FileNotFoundError, NotADirectoryError)  # it is damaged, or not there
 

@@ -1,6 +1,5 @@
 """The files of one token store, and the checks that they are whole. docs/formats.md describes them."""
 
-import hashlib
 import json
 import zlib
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from zoo.data.corpus import SPLITS
 from zoo.data.tokenizers import Tokenizer, rebuild
 from zoo.errors import ZooError
 from zoo.files import read_json, write_text
+from zoo.hashing import fingerprint
 
 FORMAT = 1
 MAX_LOST_SHARE = 0.01
@@ -51,10 +51,6 @@ class TokenStore:
             f"The tokenizer drops {self.lost_share:.0%} of the text or turns it into its unknown token, so the loss "
             "and bits per byte are too low. Use --data.tokenizer bytes or bpe, which keep all of it."
         )
-
-
-def fingerprint(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def write_index(folder: Path, index: Index) -> None:

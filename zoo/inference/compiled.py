@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from zoo.components.cache import KVCache
 from zoo.components.experts import MixtureOfExperts
 from zoo.components.fixed_cache import FixedCache
-from zoo.components.roles import Block, Decoder, accepts
+from zoo.components.roles import Block, Decoder, decodes_from_cache
 from zoo.kernels import cuda_graphs, tracing
 
 _MAX_GRAPHS = 256  # Dynamo counts those of all models and batch sizes together, and by default stops at 8
@@ -25,7 +25,7 @@ class CompiledDecoder:
     def __init__(self, net: Decoder) -> None:
         self.net, self.has_failed = net, False
         self._twin: Decoder | None = None
-        if not accepts(net, "cache", "attention_mask", "last_only"):
+        if not decodes_from_cache(net):
             self._give_up(f"{type(net).__name__}.forward does not take cache, attention_mask and last_only.")
         elif any(isinstance(module, MixtureOfExperts) for module in net.modules()):
             self._give_up("a graph would run all experts, where eager code runs only the chosen ones.")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from zoo.components.cache import KVCache
-from zoo.components.roles import Decoder, accepts
+from zoo.components.roles import Decoder, decodes_from_cache
 from zoo.errors import ZooError, require_within
 from zoo.inference.compiled import CompiledDecoder
 from zoo.inference.prompt_cache import PromptCache
@@ -112,7 +112,7 @@ def _next_logits(
 ) -> Iterator[Tensor]:
     """Yield (B, vocab_size) logits for what follows `rows`. The caller adds one token to each row in between."""
     device, context = next(net.parameters()).device, net.context_length
-    if not accepts(net, "cache", "attention_mask", "last_only"):
+    if not decodes_from_cache(net):
         while True:
             inputs = [torch.tensor([_latest(row, context, stride)], device=device) for row in rows]
             yield torch.cat([net(tokens)[:, -1] for tokens in inputs])

@@ -71,8 +71,8 @@ def _share_weights(net: Decoder, theirs: Any) -> None:
             weights[key] = ours.pop(_canonical(key))
         else:
             weights[key] = torch.full(blank.shape, 0.0 if key.endswith("bias") else 1.0, device=device)
-    for key in ours:
-        raise ZooError(f"The nearest family has no place for the weight {key}.")
+    if ours:
+        raise ZooError(f"The nearest family has no place for the weight {min(ours)}.")
     is_tied = theirs.head.weight is theirs.embedding.weight
     theirs.load_state_dict(weights, assign=True)
     if is_tied:  # assigning has untied them

@@ -9,8 +9,8 @@ from zoo.components.roles import Decoder, description_of
 from zoo.data.tokenizers import Tokenizer, first_token
 from zoo.errors import ZooError
 from zoo.io import checkpoint, huggingface
-from zoo.io.base import locate, note_source, weights_fingerprint
 from zoo.io.dtypes import float_dtype, weight_dtype
+from zoo.io.lora_base import find_base, note_source, weights_fingerprint
 from zoo.kernels.int8 import quantise
 from zoo.models.build import build_with_weights
 from zoo.models.lora import is_of_adapter, merge
@@ -43,7 +43,7 @@ def load(source: str | Path, *, dtype: torch.dtype | str = torch.float32) -> tup
 def load_base(saved: checkpoint.Checkpoint, within: tuple[Path, ...] = ()) -> Decoder:
     """The model that a LoRA checkpoint's adapters were trained on, as it was then."""
     base, description = saved["lora"]["base"], checkpoint.description_in(saved)
-    source, dtype = locate(base), float_dtype(base["dtype"])
+    source, dtype = find_base(base), float_dtype(base["dtype"])
     try:
         net, _ = _read(source, dtype, within)
     except ZooError as error:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo.components.roles import Decoder, description_of
+from zoo.components.roles import Decoder, description_of, first_names
 from zoo.errors import ZooError
 from zoo.io.checkpoint import description_in
 from zoo.io.weights import read_tensors, write_tensors
@@ -100,12 +100,6 @@ def load_users_parts(folder: Path, config: dict[str, Any]) -> None:
                 warnings.warn(
                     f"{name} is built from {file}, which is not the exported code in {plugins}.", stacklevel=2
                 )
-
-
-def first_names(net: Decoder) -> dict[str, str]:
-    """For each weight, the first name that it has. Tied weights are stored once, under that name."""
-    weights, first = net.state_dict(keep_vars=True), dict[int, str]()
-    return {key: first.setdefault(id(tensor), key) for key, tensor in weights.items()}
 
 
 def _shapes(net: Decoder) -> dict[str, Any]:

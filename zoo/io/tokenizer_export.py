@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from zoo.data.settings import FILES, GENERATION_CONFIG, MORE_TEMPLATES, TOKENIZER_CONFIG
 from zoo.data.tokenizers import Tokenizer, first_token
+from zoo.data.tokenizers.settings import FILES, GENERATION_CONFIG, MORE_TEMPLATES, TOKENIZER_CONFIG
 from zoo.files import write_text
 
 

@@ -12,7 +12,7 @@ from transformers.generation.utils import ALL_CACHE_NAMES
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from zoo.components.cache import KVCache
-from zoo.components.roles import Decoder, accepts
+from zoo.components.roles import Decoder, decodes_from_cache
 from zoo.errors import ZooError
 from zoo.files import read_json
 from zoo.io import remote
@@ -95,7 +95,7 @@ class ZooForCausalLM(PreTrainedModel, GenerationMixin):
     @property
     def _takes_cache(self) -> bool:
         """A user's decoder need not. It then reads each row alone and whole."""
-        return accepts(self.net, "attention_mask", "cache", "last_only")
+        return decodes_from_cache(self.net)
 
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any

@@ -58,9 +58,9 @@ class StoredWeights:
                     f"{self.source}: the weight {name} has the shape {self.shapes[name]}, "
                     f"but its config.json calls for {tuple(view.shape)}."
                 )
-        for name in sorted(self.shapes.keys() - views.keys()):
+        if unknown := self.shapes.keys() - views.keys():
             raise ZooError(
-                f"{self.source} holds the weight {name}, for which a {self.family.architecture} has no place."
+                f"{self.source} holds the weight {min(unknown)}, for which a {self.family.architecture} has no place."
             )
 
     @torch.no_grad()

@@ -1,1 +1,1 @@
-"""Tools for trying an idea: checks for silent faults, and comparisons over seeds."""
+"""Tools for trying an idea: checks for silent faults, probes, comparisons and evaluation."""

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 
-from zoo.errors import Interrupted, ZooError
+from zoo.errors import STOP_SIGNALS, Interrupted, ZooError
 from zoo.hardware import is_out_of_memory
 
 J = TypeVar("J")
@@ -30,7 +30,6 @@ R = TypeVar("R")
 
 _CAN_FORK = "forkserver" in multiprocessing.get_all_start_methods()  # on Windows, each job imports for itself
 _CONTEXT: Any = multiprocessing.get_context("forkserver" if _CAN_FORK else "spawn")
-_STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1") if hasattr(signal, name)]
 _SECONDS_TO_SAVE = 30  # for a job whose command was killed
 
 
@@ -38,9 +37,8 @@ def preload(*modules: str) -> None:
     """Start the server, which imports these in the background. Call this before the first job."""
     if _CAN_FORK:
         _CONTEXT.set_forkserver_preload([__name__, *modules])
-        handler = signal.signal(
-            signal.SIGINT, signal.SIG_IGN
-        )  # which it inherits, so Ctrl-C does not break its imports
+        # The server inherits this, so Ctrl-C does not break its imports.
+        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
         forkserver.ensure_running()
         signal.signal(signal.SIGINT, handler)
 
@@ -119,7 +117,7 @@ class Workers:
 def _deferred_stops() -> Iterator[list[int]]:
     """Collect the signals that would end this process, and act on the first only at the end."""
     stops: list[int] = []
-    watched = [number for number in _STOPS if signal.getsignal(number) is not signal.SIG_IGN]  # as under nohup
+    watched = [number for number in STOP_SIGNALS if signal.getsignal(number) is not signal.SIG_IGN]  # as under nohup
     handlers = {number: signal.signal(number, lambda received, _: stops.append(received)) for number in watched}
     try:
         yield stops

@@ -35,8 +35,9 @@ def initialise(net: nn.Module, init: Init, blocks: nn.ModuleList, head: nn.Linea
         for parameter in writers.union([] if tied else head.parameters()) - kept:
             nn.init.zeros_(parameter)
     if init == "gpt2":
-        for weight in (weight for weight in weights if weight not in kept):
-            nn.init.normal_(weight, std=0.02 / math.sqrt(2 * len(blocks)) if weight in writers else 0.02)
+        for weight in weights:
+            if weight not in kept:
+                nn.init.normal_(weight, std=0.02 / math.sqrt(2 * len(blocks)) if weight in writers else 0.02)
         for bias in set(biases) - kept:
             nn.init.zeros_(bias)
     elif tied:  # an embedding's own N(0, 1) would give logits in the tens

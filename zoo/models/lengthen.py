@@ -24,8 +24,9 @@ def lengthened(net: Decoder, context_length: int) -> Decoder:
 
     old, new = net.state_dict(), longer.state_dict()
     fitting = {name: value for name, value in old.items() if name in new and value.shape == new[name].shape}
-    for name in (name for name, _ in longer.named_parameters() if name not in fitting):
-        raise ZooError(f"{refusal}: it learned {name} for that length. Rotary positions, ALiBi or none allow more.")
+    for name, _ in longer.named_parameters():
+        if name not in fitting:
+            raise ZooError(f"{refusal}: it learned {name} for that length. Rotary positions, ALiBi or none allow more.")
     longer.load_state_dict(fitting, strict=False)
     if not _answer_alike(net, longer):
         raise ZooError(f"{refusal}: a part depends on that length, so the answers within it would change too.")

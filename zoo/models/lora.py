@@ -184,7 +184,8 @@ def _show_own_weights(block: nn.Module, args: Any, output: Any) -> None:
 @torch.no_grad()
 def merge(net: nn.Module, weights: Mapping[str, Tensor], scale: float) -> None:
     """Add the adapters among `weights` to a net that has none."""
-    for name in (key.removesuffix(f"{SUFFIX}.A") for key in weights if key.endswith(f"{SUFFIX}.A")):
+    adapted = [key.removesuffix(f"{SUFFIX}.A") for key in weights if key.endswith(f"{SUFFIX}.A")]
+    for name in adapted:
         weight, A, B = net.get_parameter(name), weights[f"{name}{SUFFIX}.A"], weights[f"{name}{SUFFIX}.B"]
         update = B.double() @ A.double()  # in float64, so that every machine rounds to the same weights
         weight.copy_(update.mul_(scale).add_(weight).float())

@@ -23,9 +23,7 @@ class MuonAdamW(torch.optim.Optimizer):
 
     def __init__(self, groups: list[dict[str, Any]], betas: tuple[float, float], momentum: float) -> None:
         super().__init__(groups, {"betas": betas, "momentum": momentum, "fused": True})
-        self.replicas: Any = (
-            None  # the process group of the ranks that hold the same weights, and so can share the work
-        )
+        self.replicas: Any = None  # the process group of ranks with the same weights, which can share the work
         self.orthogonalise: Callable[[Tensor, torch.dtype], Tensor] = orthogonalise  # or its compiled form
         key_state_by_name(self)
 
@@ -52,18 +50,14 @@ class MuonAdamW(torch.optim.Optimizer):
         """This rank's part of each orthogonalised direction. Each matrix is the work of one rank."""
         dtype = torch.bfloat16 if native_bf16(directions[0].device) else torch.float32
         transform = partial(self._in_batches, dtype=dtype)
+        if self.replicas is not None and not is_sharded(directions[0]):
+            return over_replicas(transform, directions, dtype, self.replicas)
         if not is_sharded(directions[0]):
-            return (
-                transform(directions)
-                if self.replicas is None
-                else over_replicas(transform, directions, dtype, self.replicas)
-            )
+            return transform(directions)
         matrices = [direction for direction in directions if direction.dim() == 2]
         stacks = [local_tensor(direction) for direction in directions if direction.dim() > 2]  # of whole matrices
-        of_matrices, of_stacks = (
-            iter(over_shards(transform, matrices, dtype) if matrices else ()),
-            iter(transform(stacks)),
-        )
+        of_matrices = iter(over_shards(transform, matrices, dtype) if matrices else ())
+        of_stacks = iter(transform(stacks))
         return [next(of_matrices if direction.dim() == 2 else of_stacks) for direction in directions]
 
     def _in_batches(self, directions: list[Tensor], dtype: torch.dtype) -> list[Tensor]:

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from zoo.errors import ZooError
 from zoo.io import checkpoint
-from zoo.io.base import source_of, weights_fingerprint
 from zoo.io.dtypes import float_dtype
+from zoo.io.lora_base import source_of, weights_fingerprint
 from zoo.models.lora import LoRA, adapters, add_adapters, is_of_adapter
 
 if TYPE_CHECKING:

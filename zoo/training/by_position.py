@@ -9,9 +9,9 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from zoo.components.roles import Decoder
-from zoo.data.sampler import IGNORE, Batch
-from zoo.files import atomic
-from zoo.kernels.loss import summed_cross_entropy
+from zoo.data.sampler import Batch
+from zoo.files import write_figure
+from zoo.kernels.loss import IGNORE, summed_cross_entropy
 from zoo.models.gpt import GPT
 from zoo.objectives import Objective
 from zoo.training.module import LanguageModel
@@ -50,8 +50,7 @@ class LossByPosition(LanguageModel):
         if isinstance(net, GPT) and type(net).forward is GPT.forward:  # its head never holds all logits at once
             outputs, summed = Objective.hidden(net, batch), net.head.summed
         else:
-            masks = {} if batch.documents is None else {"documents": batch.documents}
-            outputs, summed = net(batch.tokens, **masks), _summed_over_logits  # type: ignore[assignment]
+            outputs, summed = net(batch.tokens, **batch.masks), _summed_over_logits  # type: ignore[assignment]
         targets = batch.targets.split(self.width, dim=1)
         nats = torch.stack([summed(*pair) for pair in zip(outputs.split(self.width, dim=1), targets, strict=True)])
         self.bins.update(nats, torch.stack([(wanted != IGNORE).sum() for wanted in targets]))
@@ -71,8 +70,7 @@ class LossByPosition(LanguageModel):
             axes.axvline(context_length, color="gray", linestyle="--", label="the model's own context_length")
             axes.legend()
         axes.grid(alpha=0.3)
-        with atomic(path) as partial:
-            figure.savefig(partial, format=path.suffix[1:].lower())
+        write_figure(path, figure)
 
 
 def _summed_over_logits(logits: Tensor, targets: Tensor) -> Tensor:

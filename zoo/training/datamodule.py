@@ -12,15 +12,16 @@ from zoo.data.conversation_store import ConversationStore
 from zoo.data.corpus import Corpus
 from zoo.data.entries import Entry, mixture_of
 from zoo.data.sampler import Batch
-from zoo.data.store import TokenStore, fingerprint
+from zoo.data.store import TokenStore
 from zoo.data.tokenizers import ByteTokenizer, LibraryTokenizer, Tokenizer
 from zoo.data.windows.base import Windows
 from zoo.data.windows.conversations import ConversationWindows
 from zoo.data.windows.mixture import Mixture
 from zoo.data.windows.text import TextWindows
 from zoo.errors import ZooError, require_share, require_within
+from zoo.hashing import fingerprint
 from zoo.training.score import ValidationSet
-from zoo.training.source import RELEASED, BatchSource
+from zoo.training.source import VERSION_1, BatchSource
 from zoo.values import coerced
 
 # These arguments count towards a run's identity only through the text and the tokenizer that they give.
@@ -71,8 +72,8 @@ class TextData(BatchSource):
             if tokenizer != "bpe":
                 raise ZooError("data.vocab_size is the size of a trained BPE. Also set --data.tokenizer bpe.")
         self._is_mixture = isinstance(path, list)
-        paths = (None if given is None or isinstance(given, list) else str(given) for given in (path, val_path))
-        self.corpus = Corpus(next(paths), next(paths), val_share, field, encoding)
+        only_path = None if path is None or self._is_mixture else str(path)
+        self.corpus = Corpus(only_path, None if val_path is None else str(val_path), val_share, field, encoding)
         entry = Entry(self.corpus, conversations)
         self._entries = mixture_of(path, entry) if isinstance(path, list) else [entry]
         self._conversations = conversations
@@ -86,8 +87,8 @@ class TextData(BatchSource):
     def tokenizer(self) -> Tokenizer:
         """With conversations it has a chat template, which is saved with the model."""
         tokenizer = self._open_tokenizer()
-        if self._rules == RELEASED:
-            return tokenizer.as_released()
+        if self._rules == VERSION_1:
+            return tokenizer.as_version_1()
         return for_conversations(tokenizer, self._rules.get("date")) if self.has_conversations else tokenizer
 
     @property
@@ -186,8 +187,8 @@ class TextData(BatchSource):
 
     def follow(self, rules: dict[str, Any]) -> None:
         self._rules, self._windows = rules, None
-        if not self._is_mixture:  # the first release read every corpus as text
-            self._entries = [Entry(self.corpus, False if rules == RELEASED else self._conversations)]
+        if not self._is_mixture:  # zoo 0.1 read every corpus as text
+            self._entries = [Entry(self.corpus, False if rules == VERSION_1 else self._conversations)]
         for name in ("tokenizer", "_stores"):
             vars(self).pop(name, None)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from zoo.components.roles import description_of
-from zoo.data.store import fingerprint
+from zoo.hashing import fingerprint
 from zoo.registry import PARTS, Part, class_and_options, describe, flatten, is_built_in, keys_at_default, resolve
 from zoo.training.module import LanguageModel
 from zoo.training.recipe import SLOTS, described
@@ -14,7 +14,7 @@ from zoo.training.users_code import class_hash, code_hash, is_users
 Settings = dict[str, Any]
 
 ORIGIN = "model.pretrained (its weights)"
-RULES = "(the version of these rules)"  # the first release's identities lack it
+RULES = "(the version of these rules)"  # zoo 0.1's identities lack it
 TRAINER_KEYS = ["max_steps", "gradient_clip_val", "gradient_clip_algorithm", "precision", "log_every_n_steps"]
 TRAINER_KEYS += ["val_check_interval", "limit_train_batches", "limit_val_batches"]
 _FREE = ("model.compile", "model.net.activation_checkpointing")  # they change no result
@@ -37,9 +37,9 @@ class Experiment:
     """The settings that decide the weights, apart from the run's length, under the keys that users know."""
 
     identity: Settings
-    released_identity: Settings  # as the first release took it; its runs go on under its rules
+    version_1_identity: Settings  # as zoo 0.1 took it; its runs go on under its rules
     at_default: set[str]  # keys that an older identity may lack
-    was_misread: bool  # whether the first release took other text from the corpus
+    was_misread: bool  # whether zoo 0.1 took other text from the corpus
     data_rules: Settings  # see BatchSource.rules
 
     @classmethod
@@ -62,19 +62,19 @@ class Experiment:
 
         parts = {base for module in model.net.modules() for base in type(module).__mro__ if issubclass(base, Part)}
         old_hashes = {f"{part.__name__} (its code)": class_hash(part) for part in parts if not is_built_in(part)}
-        released = shared | {key: value for key, value in sorted(old_hashes.items()) if value}
+        version_1 = shared | {key: value for key, value in sorted(old_hashes.items()) if value}
         if model.net.start_token is None:  # it did not count weights that the user had loaded by hand
-            released[ORIGIN] = None
+            version_1[ORIGIN] = None
         return cls(
             shared | _users_code(model, data) | _frozen(model) | {RULES: 2},
-            released,
+            version_1,
             at_default,
             data.was_misread(),
             data.rules(),
         )
 
     def under_the_rules_of(self, stored: Settings) -> Settings:
-        return self.identity if RULES in stored else self.released_identity
+        return self.identity if RULES in stored else self.version_1_identity
 
     def changes(self, stored: Settings) -> list[str]:
         """The keys in which a stored identity differs. An option that is newer than it counts as its default there."""

@@ -1,13 +1,13 @@
 """The run folder: whose it is, how far it got, and where training resumes. docs/formats.md describes its files."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from zoo.errors import ZooError
-from zoo.files import locked, read_json, write_json
+from zoo.files import claimed, read_json, write_json
 from zoo.io import checkpoint
 from zoo.training.experiment import RULES, Experiment, Settings, is_text
 from zoo.training.history import History
@@ -113,14 +113,7 @@ class Run:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Hold the folder against other runs."""
-        with ExitStack() as stack:
-            try:
-                self.folder.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(locked(self.folder / ".lock", wait=False))
-            except TimeoutError:
-                raise ZooError(f"Another run is using {self.folder}. Wait for it, or {_ELSEWHERE}.") from None
-            except OSError as error:
-                raise ZooError(f"Could not write to the run folder {self.folder}: {error.strerror}.") from None
+        with claimed(self.folder, f"Another run is using {self.folder}. Wait for it, or {_ELSEWHERE}."):
             self.write_record(saved=bool(checkpoint.candidates(self.folder)))
             yield
 
@@ -142,7 +135,7 @@ def history_in(saved: checkpoint.Checkpoint) -> History:
 
 
 def is_misread_run(stored: Settings, experiment: Experiment) -> bool:
-    """Whether the first release ran this very experiment, but on other text than the files hold."""
+    """Whether zoo 0.1 ran this very experiment, but on other text than the files hold."""
     changes = experiment.changes(stored)
     follows_from_text = all(is_text(key) or key == "data.tokenizer" for key in changes)
     return RULES not in stored and experiment.was_misread and any(map(is_text, changes)) and follows_from_text

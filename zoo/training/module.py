@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 from zoo.components.roles import Decoder
 from zoo.components.terms import collect
 from zoo.data.sampler import Batch
-from zoo.data.store import fingerprint
 from zoo.data.tokenizers import Tokenizer
 from zoo.errors import ZooError, require_positive, require_share, require_within
+from zoo.hashing import fingerprint
 from zoo.io import checkpoint
 from zoo.io.loading import load_base
 from zoo.models.build import build

@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from zoo.files import atomic
+from zoo.files import write_figure
 
 
 def plot_loss(rows: list[dict[str, Any]], path: Path) -> None:
@@ -17,5 +17,4 @@ def plot_loss(rows: list[dict[str, Any]], path: Path) -> None:
         axes.plot([row["step"] for row in points], [row[name] for row in points], style, label=name)
     axes.grid(alpha=0.3)
     axes.legend(loc="upper right")
-    with atomic(path) as partial:
-        figure.savefig(partial, format="png")
+    write_figure(path, figure)

@@ -18,7 +18,7 @@ from zoo.optim.groups import matching, parameter_groups, scales
 from zoo.optim.muon import MuonAdamW
 from zoo.optim.optimizers import OURS, make_optimizer
 from zoo.optim.shards import is_sharded, total_norm
-from zoo.registry import describe, find, names, plain, resolve
+from zoo.registry import describe, factory_of, names, plain
 
 SLOTS = ("optimizer", "schedule", "objective")
 
@@ -60,10 +60,7 @@ def move_slots_aside(saved: dict[str, Any]) -> None:
 
 
 def described(slot: Any) -> Any:
-    if slot in OURS:
-        return slot
-    factory = find(slot) if isinstance(slot, str) else resolve(slot)
-    return describe(factory)
+    return slot if slot in OURS else describe(factory_of(slot))
 
 
 def objective_sizes(net: nn.Module) -> tuple[int, int]:

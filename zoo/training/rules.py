@@ -6,7 +6,7 @@ from typing import Any
 from zoo.errors import ZooError
 from zoo.training.experiment import RULES, Experiment, Settings, is_text
 from zoo.training.module import LanguageModel
-from zoo.training.source import RELEASED, BatchSource
+from zoo.training.source import VERSION_1, BatchSource
 from zoo.training.trainer import in_steps
 
 _FOLLOW_FROM_RULES = ("data.tokenizer", "data.chat_template", "trainer.limit_train_batches (windows)")
@@ -40,4 +40,4 @@ def follow_stored_run(
 
 
 def _rules_of(record: Settings) -> Settings:
-    return record.get("data_rules", {}) if RULES in record["identity"] else RELEASED
+    return record.get("data_rules", {}) if RULES in record["identity"] else VERSION_1

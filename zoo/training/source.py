@@ -17,7 +17,7 @@ from zoo.errors import ZooError, require_positive
 from zoo.registry import plain
 from zoo.training.score import ValidationSet
 
-RELEASED = {"released": True}  # the rules of the first release's runs
+VERSION_1 = {"version": 1}  # the rules of zoo 0.1's runs
 
 
 class BatchSource(LightningDataModule):
@@ -84,7 +84,7 @@ class BatchSource(LightningDataModule):
         return {}
 
     def follow(self, rules: dict[str, Any]) -> None:
-        """Go on under a stored run's `rules`, or `RELEASED`."""
+        """Go on under a stored run's `rules`, or `VERSION_1`."""
 
     def plan(self, max_steps: int) -> list[str]:
         """What the user should know of how a run of this length uses the data."""
@@ -95,7 +95,7 @@ class BatchSource(LightningDataModule):
         return []
 
     def was_misread(self) -> bool:
-        """Whether the first release took other text from these files."""
+        """Whether zoo 0.1 took other text from these files."""
         return False
 
     def arguments(self) -> dict[str, Any]:

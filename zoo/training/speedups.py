@@ -18,15 +18,17 @@ from zoo.training.strategies import FSDP2Strategy
 def speed_up_net(net: nn.Module, compile: bool | str, bf16_stream: bool, trainer: Trainer) -> None:
     """Modules are compiled in place, so the weights keep their names."""
     if bf16_stream:
-        for block in (module for module in net.modules() if isinstance(module, Block)):
-            block.register_forward_pre_hook(_to_autocast_dtype)
+        for block in net.modules():
+            if isinstance(block, Block):
+                block.register_forward_pre_hook(_to_autocast_dtype)
     if compile and trainer.world_size > 1:
         keep_graphs_whole_under_ddp()
     if compile == "model" and not isinstance(trainer.strategy, FSDP2Strategy):  # which gathers between the blocks
         net.compile()
     elif compile:
-        for module in (module for module in net.modules() if isinstance(module, Block | Head)):
-            module.compile()  # the blocks share one graph
+        for module in net.modules():
+            if isinstance(module, Block | Head):
+                module.compile()  # the blocks share one graph
 
 
 def speed_up_optimizer(optimizer: Optimizer, compile: bool | str, trainer: Trainer | None) -> None:

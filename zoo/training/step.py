@@ -67,8 +67,11 @@ class Step:
     def _add_terms(self, terms: Terms, n_rows: int, taken: list[str]) -> dict[str, Tensor]:
         losses, logs = terms.losses, terms.logs
         names = [*(column for column in COLUMNS if column != "train_loss"), *taken, *losses, *logs]
-        for name in (name for name in names if names.count(name) > 1):
-            raise ZooError(f"Two values would share the column {name!r} of metrics.csv. Rename the one that you added.")
+        for name in names:
+            if names.count(name) > 1:
+                raise ZooError(
+                    f"Two values would share the column {name!r} of metrics.csv. Rename the one that you added."
+                )
         for name, value in logs.items():
             self.logs[name].append((value, n_rows))
         for part, total in terms.totals.items():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from zoo.components.roles import Decoder, description_of
+from zoo.components.roles import Decoder, description_of, first_names
 from zoo.errors import ZooError
 from zoo.kernels.linear import Linear
 from zoo.models.build import build, skeleton
@@ -29,11 +29,12 @@ def require_rebuildable(net: Decoder) -> None:
         except ZooError:  # a part that reads values as it is built needs real tensors
             twin = build(description_of(net))
     ours, theirs = _layout(net), _layout(twin)
-    for name in (name for name in ours | theirs if ours.get(name) != theirs.get(name)):
-        raise ZooError(
-            f"The net's {name} was changed after it was built, so its checkpoints would not load.\n"
-            "Choose a registered part through the constructor's slots instead."
-        )
+    for name in ours | theirs:
+        if ours.get(name) != theirs.get(name):
+            raise ZooError(
+                f"The net's {name} was changed after it was built, so its checkpoints would not load.\n"
+                "Choose a registered part through the constructor's slots instead."
+            )
     for name, other in twin.named_modules():
         module = net.get_submodule(name)
         for key, value in _plain_attributes(other).items():
@@ -46,9 +47,8 @@ def _layout(net: nn.Module) -> dict[str, Any]:
     """Each module's class and each saved tensor's shape. Tied weights go by the first of their names."""
     layout: dict[str, Any] = {name: type(module) for name, module in net.named_modules()}
     layout |= {name: Linear for name, cls in layout.items() if cls is AdaptedLinear}
-    first_names: dict[int, str] = {}
-    for name, tensor in net.state_dict(keep_vars=True).items():
-        layout[name] = getattr(tensor, "shape", None), first_names.setdefault(id(tensor), name)
+    tensors = net.state_dict()
+    layout |= {name: (getattr(tensors[name], "shape", None), first) for name, first in first_names(net).items()}
     return {name: entry for name, entry in layout.items() if not is_of_adapter(name)}
 
 

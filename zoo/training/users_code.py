@@ -11,7 +11,7 @@ from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
-from zoo.data.store import fingerprint
+from zoo.hashing import fingerprint
 from zoo.plugins import LIBRARY_FOLDERS
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -27,7 +27,7 @@ def is_users(value: Any, package: str = "") -> bool:
 
 
 def class_hash(cls: type) -> str | None:
-    """Of the class's own source alone, as the first release took it. None if it has no source."""
+    """Of the class's own source alone, as zoo 0.1 took it. None if it has no source."""
     tree = _parse(cls)
     return None if tree is None else fingerprint(ast.unparse(tree))
 

@@ -6,9 +6,11 @@ import numpy as np
 import torch
 
 from zoo.data.conversation_store import ConversationStore
-from zoo.data.sampler import IGNORE, Batch, mix, training_starts
+from zoo.data.sampler import Batch, training_starts
 from zoo.data.windows.base import Windows
 from zoo.errors import ZooError
+from zoo.hashing import mix
+from zoo.kernels.loss import IGNORE
 
 
 class ConversationWindows(Windows):

@@ -5,9 +5,9 @@ from fractions import Fraction
 
 import torch
 
-from zoo.data.sampler import Batch, mix
-from zoo.data.store import fingerprint
+from zoo.data.sampler import Batch
 from zoo.data.windows.base import Windows
+from zoo.hashing import fingerprint, mix
 
 
 class Mixture(Windows):

@@ -5,10 +5,11 @@ from functools import cached_property
 import numpy as np
 
 from zoo.data.corpus import Corpus
-from zoo.data.sampler import IGNORE, Batch, count_windows, gather, training_starts
+from zoo.data.sampler import Batch, count_windows, gather, training_starts
 from zoo.data.store import TokenStore
 from zoo.data.windows.base import Windows
 from zoo.errors import ZooError
+from zoo.kernels.loss import IGNORE
 
 _CHUNK = 2**24  # tokens
 

@@ -124,7 +124,7 @@ def _experts_table(mlp: Any) -> Table:
     }
 
 
-FAMILY = Family(
+Family(
     "deepseek_v3",
     "DeepseekV3ForCausalLM",
     to_model,
@@ -134,4 +134,4 @@ FAMILY = Family(
     skipped=r"\.rotary_emb\.inv_freq$|^model\.layers\.{n_layers}\.",  # a layer past the last predicts a further token
     irrelevant=mixtral.BALANCING,
     in_fp32=("e_score_correction_bias",),
-)
+).register()

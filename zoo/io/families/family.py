@@ -67,6 +67,9 @@ class Family:
     irrelevant: tuple[str, ...] = ()
     in_fp32: tuple[str, ...] = ()
 
+    def register(self) -> None:
+        FAMILIES[self.name] = self
+
     def describe(self, config: Config) -> Description:
         """The description of the model in a config.json."""
         config = self.defaults | config
@@ -75,6 +78,9 @@ class Family:
         require(config, "is_causal", True, None)
         require(config, "per_layer_config", None, {})
         return describe(self.to_model(config))
+
+
+FAMILIES: dict[str, Family] = {}
 
 
 def require(config: Config, key: str, *supported: Any) -> Any:

@@ -6,17 +6,9 @@ from typing import Any
 
 from zoo.components.norms import ZeroCenteredRMSNorm
 from zoo.components.roles import AttentionSlot, NormSlot
-from zoo.components.wirings import (
-    SandwichDecoderBlock,
-)
+from zoo.components.wirings import SandwichDecoderBlock
 from zoo.io.families import llama
-from zoo.io.families.family import (
-    Config,
-    Family,
-    require,
-    windows,
-    windows_config,
-)
+from zoo.io.families.family import Config, Family, require, windows, windows_config
 from zoo.io.families.settings import Settings
 from zoo.io.families.table import Table
 from zoo.models.gpt import GPT
@@ -79,4 +71,4 @@ def _layer(block: Any) -> Table:
 
 table = partial(llama.table, layer=_layer)
 
-FAMILY = Family("gemma2", "Gemma2ForCausalLM", to_model, to_config, table, DEFAULTS)
+Family("gemma2", "Gemma2ForCausalLM", to_model, to_config, table, DEFAULTS).register()

@@ -3,13 +3,7 @@
 from functools import partial
 
 from zoo.io.families import gemma2, rotary
-from zoo.io.families.family import (
-    SLIDING,
-    Config,
-    Family,
-    require,
-    windows,
-)
+from zoo.io.families.family import SLIDING, Config, Family, require, windows
 from zoo.io.families.settings import Settings
 from zoo.models.gpt import GPT
 
@@ -45,4 +39,4 @@ def to_config(net: Settings) -> Config:
     return config | {"rope_local_base_freq": local_theta, "attn_logit_softcapping": None}
 
 
-FAMILY = Family("gemma3_text", "Gemma3ForCausalLM", to_model, to_config, gemma2.table, _DEFAULTS, multimodal="gemma3")
+Family("gemma3_text", "Gemma3ForCausalLM", to_model, to_config, gemma2.table, _DEFAULTS, multimodal="gemma3").register()

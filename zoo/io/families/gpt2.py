@@ -62,7 +62,7 @@ def _layer(block: Any) -> Table:
     }
 
 
-FAMILY = Family(
+Family(
     "gpt2",
     "GPT2LMHeadModel",
     to_model,
@@ -72,4 +72,4 @@ FAMILY = Family(
     prefix="transformer.",
     embedding="wte",
     skipped=r"\.attn\.(masked_)?bias$",
-)
+).register()

@@ -7,16 +7,9 @@ from zoo.components.attention import GroupedQueryAttention
 from zoo.components.block import TransformerDecoderBlock
 from zoo.components.feedforward import MLP
 from zoo.components.norms import LayerNorm
-from zoo.components.wirings import (
-    ParallelDecoderBlock,
-)
+from zoo.components.wirings import ParallelDecoderBlock
 from zoo.io.families import llama, rotary
-from zoo.io.families.family import (
-    Config,
-    Family,
-    activation,
-    activation_name,
-)
+from zoo.io.families.family import Config, Family, activation, activation_name
 from zoo.io.families.settings import Settings
 from zoo.io.families.table import Table, interleave
 from zoo.models.gpt import GPT
@@ -71,7 +64,7 @@ def _layer(block: Any) -> Table:
     }
 
 
-FAMILY = Family(
+Family(
     "gpt_neox",
     "GPTNeoXForCausalLM",
     to_model,
@@ -82,4 +75,4 @@ FAMILY = Family(
     embedding="embed_in",
     head="embed_out",
     skipped=r"\.attention\.(bias|masked_bias|rotary_emb\.inv_freq)$",
-)
+).register()

@@ -65,7 +65,7 @@ def _layer(block: Any) -> Table:
     }
 
 
-FAMILY = Family(
+Family(
     "gpt_oss",
     "GptOssForCausalLM",
     to_model,
@@ -73,4 +73,4 @@ FAMILY = Family(
     partial(llama.table, layer=_layer),
     _DEFAULTS,
     irrelevant=("d_ff", *mixtral.BALANCING),
-)
+).register()

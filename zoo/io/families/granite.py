@@ -4,14 +4,9 @@ from functools import partial
 
 from zoo.components.block import TransformerDecoderBlock
 from zoo.components.roles import BlockSlot
-from zoo.components.wirings import (
-    ScaledDecoderBlock,
-)
+from zoo.components.wirings import ScaledDecoderBlock
 from zoo.io.families import llama
-from zoo.io.families.family import (
-    Config,
-    Family,
-)
+from zoo.io.families.family import Config, Family
 from zoo.io.families.settings import Settings
 from zoo.models.gpt import GPT
 
@@ -39,4 +34,4 @@ def to_config(net: Settings) -> Config:
     return llama.to_config(net) | dict(zip(_FACTORS, factors, strict=True))
 
 
-FAMILY = Family("granite", "GraniteForCausalLM", to_model, to_config, llama.table, _DEFAULTS)
+Family("granite", "GraniteForCausalLM", to_model, to_config, llama.table, _DEFAULTS).register()

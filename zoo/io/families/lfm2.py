@@ -88,4 +88,4 @@ def _layer(block: Any) -> Table:
     return layer | {"self_attn": {names.get(key, key): view for key, view in llama.attention_table(block.attn).items()}}
 
 
-FAMILY = Family("lfm2", "Lfm2ForCausalLM", to_model, to_config, table, _DEFAULTS)
+Family("lfm2", "Lfm2ForCausalLM", to_model, to_config, table, _DEFAULTS).register()

@@ -136,4 +136,4 @@ def table(net: Any, layer: Callable[[Any], Table] = layer_table) -> Table:
     return {"layers": list(map(layer, net.blocks)), "norm": net.norm}
 
 
-FAMILY = Family("llama", "LlamaForCausalLM", to_model, _own_config, table, DEFAULTS)
+Family("llama", "LlamaForCausalLM", to_model, _own_config, table, DEFAULTS).register()

@@ -81,7 +81,7 @@ def _mixer(mixer: Any) -> Table:
     }
 
 
-FAMILY = Family(
+Family(
     "mamba2",
     "Mamba2ForCausalLM",
     to_model,
@@ -91,4 +91,4 @@ FAMILY = Family(
     prefix="backbone.",
     embedding="embeddings",
     irrelevant=("d_ff",),
-)
+).register()

@@ -3,11 +3,7 @@
 from functools import partial
 
 from zoo.io.families import llama
-from zoo.io.families.family import (
-    Config,
-    Family,
-    require,
-)
+from zoo.io.families.family import Config, Family, require
 from zoo.io.families.settings import Settings
 from zoo.models.gpt import GPT
 
@@ -24,4 +20,4 @@ def to_config(net: Settings) -> Config:
     return llama.common_config(net) | {"sliding_window": net["block.attn.window"]}
 
 
-FAMILY = Family("mistral", "MistralForCausalLM", to_model, to_config, llama.table, _DEFAULTS)
+Family("mistral", "MistralForCausalLM", to_model, to_config, llama.table, _DEFAULTS).register()

@@ -80,7 +80,7 @@ def _layer(block: Any) -> Table:
     )
 
 
-FAMILY = Family(
+Family(
     "mixtral",
     "MixtralForCausalLM",
     to_model,
@@ -88,4 +88,4 @@ FAMILY = Family(
     partial(llama.table, layer=_layer),
     _DEFAULTS,
     irrelevant=("d_ff", *BALANCING),
-)
+).register()

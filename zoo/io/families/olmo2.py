@@ -5,14 +5,9 @@ from typing import Any
 
 from zoo.components.attention_variants import FullNormAttention
 from zoo.components.roles import BlockSlot
-from zoo.components.wirings import (
-    OutputNormDecoderBlock,
-)
+from zoo.components.wirings import OutputNormDecoderBlock
 from zoo.io.families import llama
-from zoo.io.families.family import (
-    Config,
-    Family,
-)
+from zoo.io.families.family import Config, Family
 from zoo.io.families.settings import Settings
 from zoo.io.families.table import Table
 from zoo.models.gpt import GPT
@@ -44,4 +39,4 @@ def _layer(block: Any) -> Table:
 
 table = partial(llama.table, layer=_layer)
 
-FAMILY = Family("olmo2", "Olmo2ForCausalLM", to_model, to_config, table, DEFAULTS)
+Family("olmo2", "Olmo2ForCausalLM", to_model, to_config, table, DEFAULTS).register()

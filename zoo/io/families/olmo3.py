@@ -3,12 +3,7 @@
 from functools import partial
 
 from zoo.io.families import llama, olmo2, rotary
-from zoo.io.families.family import (
-    Config,
-    Family,
-    windows,
-    windows_config,
-)
+from zoo.io.families.family import Config, Family, windows, windows_config
 from zoo.io.families.settings import Settings
 from zoo.models.gpt import GPT
 
@@ -29,4 +24,4 @@ def to_config(net: Settings) -> Config:
     return config | {"sliding_window": net["block.attn.window"] or net["context_length"]}  # needed, used or not
 
 
-FAMILY = Family("olmo3", "Olmo3ForCausalLM", to_model, to_config, olmo2.table, _DEFAULTS)
+Family("olmo3", "Olmo3ForCausalLM", to_model, to_config, olmo2.table, _DEFAULTS).register()

@@ -4,11 +4,7 @@ from functools import partial
 from typing import Any
 
 from zoo.io.families import llama, mistral, rotary
-from zoo.io.families.family import (
-    Config,
-    Family,
-    require,
-)
+from zoo.io.families.family import Config, Family, require
 from zoo.io.families.table import Table
 from zoo.models.gpt import GPT
 
@@ -33,4 +29,4 @@ def _layer(block: Any) -> Table:
     }
 
 
-FAMILY = Family("phi3", "Phi3ForCausalLM", to_model, mistral.to_config, partial(llama.table, layer=_layer), _DEFAULTS)
+Family("phi3", "Phi3ForCausalLM", to_model, mistral.to_config, partial(llama.table, layer=_layer), _DEFAULTS).register()

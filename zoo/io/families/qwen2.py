@@ -3,12 +3,7 @@
 from functools import partial
 
 from zoo.io.families import llama
-from zoo.io.families.family import (
-    Config,
-    Family,
-    windows,
-    windows_config,
-)
+from zoo.io.families.family import Config, Family, windows, windows_config
 from zoo.io.families.settings import Settings
 from zoo.models.gpt import GPT
 
@@ -36,4 +31,4 @@ def to_config(net: Settings) -> Config:
     return llama.common_config(net) | windows_config(net) | {"use_sliding_window": bool(net["block.attn.window"])}
 
 
-FAMILY = Family("qwen2", "Qwen2ForCausalLM", to_model, to_config, llama.table, DEFAULTS)
+Family("qwen2", "Qwen2ForCausalLM", to_model, to_config, llama.table, DEFAULTS).register()

@@ -20,4 +20,4 @@ def to_config(net: Settings) -> Config:
     return qwen2.to_config(net) | llama.attention_bias(net)
 
 
-FAMILY = Family("qwen3", "Qwen3ForCausalLM", to_model, to_config, llama.table, _DEFAULTS)
+Family("qwen3", "Qwen3ForCausalLM", to_model, to_config, llama.table, _DEFAULTS).register()

@@ -90,7 +90,7 @@ def _projections(mixer: Any) -> dict[str, Table]:
     return {"in_proj_qkv": qkv, "in_proj_z": gate, "in_proj_b": beta, "in_proj_a": decay}
 
 
-FAMILY = Family(
+Family(
     "qwen3_5_text",
     "Qwen3_5ForCausalLM",
     to_model,
@@ -99,4 +99,4 @@ FAMILY = Family(
     DEFAULTS,
     skipped=SKIPPED,
     multimodal="qwen3_5",
-)
+).register()

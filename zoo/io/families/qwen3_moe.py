@@ -86,7 +86,7 @@ def _layer(block: Any) -> Table:
     }
 
 
-FAMILY = Family(
+Family(
     "qwen3_moe",
     "Qwen3MoeForCausalLM",
     to_model,
@@ -94,4 +94,4 @@ FAMILY = Family(
     partial(llama.table, layer=_layer),
     DEFAULTS,
     irrelevant=mixtral.BALANCING,
-)
+).register()

@@ -41,7 +41,7 @@ def _projections(mixer: Any) -> dict[str, Table]:
     }
 
 
-FAMILY = Family(
+Family(
     "qwen3_next",
     "Qwen3NextForCausalLM",
     to_model,
@@ -50,4 +50,4 @@ FAMILY = Family(
     _DEFAULTS,
     skipped=qwen3_5_text.SKIPPED,
     irrelevant=mixtral.BALANCING,
-)
+).register()

@@ -4,13 +4,7 @@ from functools import partial
 
 from zoo.components.positions import NoPositions
 from zoo.io.families import llama
-from zoo.io.families.family import (
-    Config,
-    Family,
-    per_layer,
-    windows,
-    windows_config,
-)
+from zoo.io.families.family import Config, Family, per_layer, windows, windows_config
 from zoo.io.families.settings import Settings
 from zoo.models.gpt import GPT
 
@@ -46,4 +40,4 @@ def to_config(net: Settings) -> Config:
     }
 
 
-FAMILY = Family("smollm3", "SmolLM3ForCausalLM", to_model, to_config, llama.table, _DEFAULTS)
+Family("smollm3", "SmolLM3ForCausalLM", to_model, to_config, llama.table, _DEFAULTS).register()

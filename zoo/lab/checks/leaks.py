@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo.lab.checks.probe import EXACT, SHORT, Breach, Case, Note, Probe, differs, first
+from zoo.lab.checks.cases import SHORT, Breach, Case, Note
+from zoo.lab.checks.noisy_model import EXACT, NoisyModel, differs, first
 
 _COARSE = 0.02  # of the largest logit: more than rounding gives, even in bf16
 
 
-def causality(probe: Probe, case: Case) -> None:
+def causality(noisy: NoisyModel, case: Case) -> None:
     last = case.length - 1
     if case.length <= SHORT:
         is_plain = not (case.dropout or case.packed or case.is_half) and case.fixed_noise is None
@@ -22,45 +23,45 @@ def causality(probe: Probe, case: Case) -> None:
         places = [last * 15 // 16 | 1, 2 ** (last.bit_length() - 1)]
     for place in dict.fromkeys(place for place in places if 0 < place <= last):
         later = torch.arange(case.length) >= place
-        if found := _leak(probe, case, later, ~later):
+        if found := _leak(noisy, case, later, ~later):
             also = "" if place == last else ", with those after it"
             raise Breach(f"position {found[1]} changed when position {place} did{also}")
 
 
-def rows(probe: Probe, case: Case) -> None:
+def rows(noisy: NoisyModel, case: Case) -> None:
     case = replace(case, rows=max(case.rows, 2))
     for row in (0, case.rows - 1):
         changed = torch.arange(case.rows)[:, None] == row
-        if found := _leak(probe, case, changed, ~changed):
+        if found := _leak(noisy, case, changed, ~changed):
             raise Breach(f"row {found[0]} changed when row {row} did")
 
 
-def between_documents(probe: Probe, case: Case) -> None:
+def between_documents(noisy: NoisyModel, case: Case) -> None:
     documents = case.documents()
-    if found := _leak(probe, case, documents == 0, documents > 0):
+    if found := _leak(noisy, case, documents == 0, documents > 0):
         raise Breach(f"position {found[1]} changed when an earlier document did")
 
 
-def from_padding(probe: Probe, case: Case) -> None:
+def from_padding(noisy: NoisyModel, case: Case) -> None:
     real = case.real()
-    if found := _leak(probe, case, ~real, real, attention_mask=real):
+    if found := _leak(noisy, case, ~real, real, attention_mask=real):
         raise Breach(f"position {found[1]} changed when the tokens under the padding on the left did")
 
 
-def _leak(probe: Probe, case: Case, changed: Tensor, watched: Tensor, **keywords: Any) -> tuple[int, int] | None:
+def _leak(noisy: NoisyModel, case: Case, changed: Tensor, watched: Tensor, **keywords: Any) -> tuple[int, int] | None:
     """The first watched (row, position) that depends on the changed tokens. Both masks broadcast to (B, T)."""
 
     @cache
     def moved(case: Case, tolerance: float) -> Tensor:
-        tokens = probe.tokens(case)
-        before = probe.logits(case, tokens, **keywords) if keywords else probe.baseline(case)
-        after = probe.logits(case, tokens.masked_fill(changed, probe.filler), **keywords)
+        tokens = noisy.tokens(case)
+        before = noisy.logits(case, tokens, **keywords) if keywords else noisy.baseline(case)
+        after = noisy.logits(case, tokens.masked_fill(changed, noisy.filler), **keywords)
         return differs(after, before, tolerance) & watched & before.isfinite().all(-1)
 
     tolerance = _COARSE if case.is_half else EXACT
     if not moved(case, tolerance).any():
         return None
-    if case.training and not probe.repeats:
+    if case.training and not noisy.repeats:
         raise Note("not checked in training, where the same call gives other logits each time")
     for fixed in [replace(case, fixed_noise=phase) for phase in (0, 1)] if case.training else [case]:
         if (places := moved(fixed, tolerance)).any() and (found := first(_beyond_rounding(places, moved, fixed))):

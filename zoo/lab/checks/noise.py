@@ -1,11 +1,8 @@
 """Control over chance: noise on the weights, seeds, and a model's own random numbers."""
 
-import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -42,24 +39,6 @@ def dropout_rates_at_zero(net: nn.Module) -> list[tuple[nn.Module, str]]:
         for name, value in vars(module).items()
         if type(value) is float and value == 0 and (isinstance(module, nn.Dropout) or "dropout" in name)
     ]
-
-
-def reseed(seed: int) -> None:
-    """Seed the generators that training seeds."""
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed)
-
-
-@contextmanager
-def keeping_generators() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 class FixedNoise(TorchFunctionMode):

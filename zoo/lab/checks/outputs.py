@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from zoo.components.context import Context
 from zoo.components.roles import Attention, Block, FeedForward, Norm
 from zoo.kernels.loss import IGNORE
-from zoo.lab.checks.probe import Breach, Case, Probe
+from zoo.lab.checks.cases import Breach, Case
+from zoo.lab.checks.noisy_model import NoisyModel
 from zoo.lab.checks.rounding import FAR_OFF, error_of_half
 from zoo.registry import Part
 
 
-def shapes(probe: Probe, case: Case) -> None:
+def shapes(noisy: NoisyModel, case: Case) -> None:
     def look(part: nn.Module, args: tuple[Any, ...], y: Any) -> None:
         name = type(part).__name__
         if not isinstance(y, Tensor):
@@ -26,11 +27,11 @@ def shapes(probe: Probe, case: Case) -> None:
             if y.shape != x.shape or y.dtype != x.dtype:
                 raise Breach(f"{name} turned {tuple(x.shape)} {x.dtype} into {tuple(y.shape)} {y.dtype}")
 
-    tokens = probe.tokens(case)
+    tokens = noisy.tokens(case)
     smaller = [] if case.training else [tokens[:1, :1], tokens[:2, :5]]
-    with _hooked(probe.net(), Block | Attention | FeedForward | Norm, lambda part: [part.register_forward_hook(look)]):
+    with _hooked(noisy.net(), Block | Attention | FeedForward | Norm, lambda part: [part.register_forward_hook(look)]):
         for batch in (tokens, *smaller):
-            with probe.running(case) as model:
+            with noisy.running(case) as model:
                 logits = model(batch)
             if logits.dim() != 3 or logits.shape[:2] != batch.shape or logits.dtype != torch.float32:
                 raise Breach(f"{tuple(batch.shape)} tokens gave {tuple(logits.shape)} {logits.dtype} logits")
@@ -38,12 +39,12 @@ def shapes(probe: Probe, case: Case) -> None:
                 raise Breach(f"{tuple(batch.shape)} tokens gave non-finite logits")
 
 
-def finite(probe: Probe, case: Case) -> None:
-    if not probe.baseline(case).isfinite().all():
+def finite(noisy: NoisyModel, case: Case) -> None:
+    if not noisy.baseline(case).isfinite().all():
         raise Breach("the logits are not finite")
 
 
-def inputs(probe: Probe, case: Case) -> None:
+def inputs(noisy: NoisyModel, case: Case) -> None:
     calls: list[dict[str, tuple[Tensor, Tensor]]] = []  # for each part that is running: its tensors, and copies
 
     def before(part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -64,38 +65,39 @@ def inputs(probe: Probe, case: Case) -> None:
     def hook(part: nn.Module) -> list[Any]:
         return [part.register_forward_pre_hook(before, with_kwargs=True), part.register_forward_hook(after)]
 
-    with _hooked(probe.net(), Part, hook):
-        probe.logits(case, probe.tokens(case))
+    with _hooked(noisy.net(), Part, hook):
+        noisy.logits(case, noisy.tokens(case))
 
 
 @contextmanager
 def _hooked(net: nn.Module, kinds: Any, hook: Callable[[nn.Module], list[Any]]) -> Iterator[None]:
     with ExitStack() as stack:
-        for handle in (handle for module in net.modules() if isinstance(module, kinds) for handle in hook(module)):
-            stack.enter_context(handle)
+        for module in net.modules():
+            for handle in hook(module) if isinstance(module, kinds) else ():
+                stack.enter_context(handle)
         yield
 
 
-def loss(probe: Probe, case: Case) -> None:
-    tokens = probe.tokens(case)
+def loss(noisy: NoisyModel, case: Case) -> None:
+    tokens = noisy.tokens(case)
     targets = tokens.roll(-1, 1)
     targets[0, case.length // 2 + 1 :] = IGNORE  # so that the rows have different numbers of targets
-    with probe.running(case) as model:
+    with noisy.running(case) as model:
         got = model(tokens, targets=targets)
-    with probe.running(case) as model:
+    with noisy.running(case) as model:
         wanted = F.cross_entropy(model(tokens).flatten(0, 1), targets.flatten())
     if got.dim() or not torch.isclose(got, wanted, rtol=1e-3):
         raise Breach(f"in evaluation the loss is {got.mean():.4f}, but the logits' mean cross-entropy is {wanted:.4f}")
 
 
-def half_precision(probe: Probe, case: Case) -> None:
+def half_precision(noisy: NoisyModel, case: Case) -> None:
     if case.training:  # half precision need not draw the same random numbers
         case = replace(case, fixed_noise=0)
-    finite(probe, case)
-    if case.training and probe.has_own_noise:
+    finite(noisy, case)
+    if case.training and noisy.has_own_noise:
         return
-    error, depth = error_of_half(probe, case), sum(isinstance(module, Block) for module in probe.net().modules())
+    error, depth = error_of_half(noisy, case), sum(isinstance(module, Block) for module in noisy.net().modules())
     if error > FAR_OFF and depth > 2:  # the noise makes a deep model chaotic, so that any rounding grows this large
-        error = error_of_half(probe.gentle, case)
+        error = error_of_half(noisy.gentle, case)
     if error > FAR_OFF:
         raise Breach(f"the logits are {error:.0%} off those in fp32")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from zoo.lab.checks.probe import Case
+from zoo.lab.checks.cases import Case
 
 
 @dataclass(frozen=True)

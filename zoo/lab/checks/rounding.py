@@ -5,38 +5,39 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from zoo.lab.checks.probe import ROUNDING, Breach, Case, Probe, differs
+from zoo.lab.checks.cases import Breach, Case
+from zoo.lab.checks.noisy_model import ROUNDING, NoisyModel, differs
 
 FAR_OFF = 0.25  # in half precision; sound parts are within a few percent, but for tokens that take another route
 
-Test = Callable[[Probe, Case], None]
+Test = Callable[[NoisyModel, Case], None]
 
 
 def beyond_rounding(test: Test) -> Test:
     """A true fault is still there in fp64 or, where a part cannot run in that, on other tokens."""
 
-    def confirmed(probe: Probe, case: Case) -> None:
+    def confirmed(noisy: NoisyModel, case: Case) -> None:
         try:
-            test(probe, case)
+            test(noisy, case)
         except Breach:
-            if not _is_rounding(test, probe, case):
+            if not _is_rounding(test, noisy, case):
                 raise
 
     return confirmed
 
 
-def _is_rounding(test: Test, probe: Probe, case: Case) -> bool:
+def _is_rounding(test: Test, noisy: NoisyModel, case: Case) -> bool:
     if case.is_half:  # a model that rounding moves this far is a matter for the check of bf16
-        return error_of_half(probe, case) > FAR_OFF / 2
+        return error_of_half(noisy, case) > FAR_OFF / 2
     try:
-        return _passes(test, probe, replace(case, precision="fp64"))
+        return _passes(test, noisy, replace(case, precision="fp64"))
     except Exception:
-        return _passes(test, probe, replace(case, draw=1))
+        return _passes(test, noisy, replace(case, draw=1))
 
 
-def _passes(test: Test, probe: Probe, case: Case) -> bool:
+def _passes(test: Test, noisy: NoisyModel, case: Case) -> bool:
     try:
-        test(probe, case)
+        test(noisy, case)
     except Breach:
         return False
     return True
@@ -50,9 +51,9 @@ def mismatches(got: Tensor, wanted: Tensor, case: Case) -> Tensor:
     return ~errors.isfinite() | ((errors > FAR_OFF) & (errors.median() > FAR_OFF))
 
 
-def error_of_half(probe: Probe, case: Case) -> float:
+def error_of_half(noisy: NoisyModel, case: Case) -> float:
     """How far a typical token's logits are from those in fp32. Some errors grow with the position."""
-    errors = _relative_errors(probe.baseline(case), probe.baseline(replace(case, precision="fp32")))
+    errors = _relative_errors(noisy.baseline(case), noisy.baseline(replace(case, precision="fp32")))
     return float(max(errors.median(), errors[:, case.length // 2 :].median()))
 
 

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from zoo.components.roles import Decoder, accepts
 from zoo.errors import locate
+from zoo.lab.checks.cases import LONG, MEDIUM, Breach, Case, Note
 from zoo.lab.checks.hosting import host
-from zoo.lab.checks.noise import keeping_generators
-from zoo.lab.checks.probe import LONG, MEDIUM, Breach, Case, Note, Probe
+from zoo.lab.checks.noisy_model import NoisyModel
 from zoo.lab.checks.reach import Reach
 from zoo.lab.checks.table import CHECKS, Test
 from zoo.registry import Part, find, is_built_in
+from zoo.seeding import keeping_generators
 
 _MOST_WORK = 1.5e9  # weights x tokens, for a case beyond those that every model gets
 
@@ -64,7 +65,7 @@ class Runner:
         self.most_tokens = 0 if self.is_built_in else _MOST_WORK / max(sum(p.numel() for p in net.parameters()), 1)
         self.failed: set[str] = set()
         with keeping_generators():
-            self.probe = Probe(net, min(self.seq_len, LONG))
+            self.noisy = NoisyModel(net, min(self.seq_len, LONG))
 
     def run(self, name: str) -> tuple[Result, bool]:
         """A check's result, and whether the run reaches its breach or note."""
@@ -75,8 +76,8 @@ class Runner:
         with keeping_generators():
             for test, case, is_reached in self._trials(name):
                 try:
-                    if name == "bf16" or self.probe.can_run(case):
-                        test.run(self.probe, case)
+                    if name == "bf16" or self.noisy.can_run(case):
+                        test.run(self.noisy, case)
                 except Note as note:
                     outcome = outcome if outcome[0].detail else (Result(name, "ok", str(note)), is_reached)
                 except Exception as error:

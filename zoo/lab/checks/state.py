@@ -9,42 +9,43 @@ from torch import Tensor, nn
 from zoo.components.cache import KVCache
 from zoo.components.roles import accepts, description_of
 from zoo.components.terms import collect
+from zoo.lab.checks.cases import SHORT, Breach, Case, Note
 from zoo.lab.checks.memory import changed_since, held_values
-from zoo.lab.checks.noise import reseed
-from zoo.lab.checks.probe import EXACT, SHORT, Breach, Case, Note, Probe, compared, differs, first
+from zoo.lab.checks.noisy_model import EXACT, NoisyModel, compared, differs, first
 from zoo.models.build import build_with_weights
+from zoo.seeding import seed_generators
 
 
-def between_evaluations(probe: Probe, case: Case) -> None:
-    net, wanted, other = probe.net(), probe.baseline(case), probe.tokens(replace(case, draw=1))
+def between_evaluations(noisy: NoisyModel, case: Case) -> None:
+    net, wanted, other = noisy.net(), noisy.baseline(case), noisy.tokens(replace(case, draw=1))
     before = held_values(net)
     for earlier in (other, other[:1, : case.length // 2 + 1]):
-        with probe.running(case) as model:
+        with noisy.running(case) as model:
             model(earlier, **{"cache": KVCache(case.length)} if len(earlier) == 1 and accepts(net, "cache") else {})
             changed = changed_since(before, net)
-            reseed(case.length)
-            got = compared(model(probe.tokens(case)))
+            seed_generators(case.length)
+            got = compared(model(noisy.tokens(case)))
         if differs(got, wanted, EXACT).any():
             culprit = f", and {changed[0]} does" if changed else ""
             raise Breach(f"in evaluation the logits change with the call before{culprit}")
 
 
-def stale_weights(probe: Probe, case: Case) -> None:
+def stale_weights(noisy: NoisyModel, case: Case) -> None:
     """A validation, a step, and another validation, which must not use anything derived from the former weights."""
-    net, tokens, results = probe.net(), probe.tokens(case), []
+    net, tokens, results = noisy.net(), noisy.tokens(case), []
     for has_validated in (False, True):
-        with probe.running(case) as model:
+        with noisy.running(case) as model:
             if has_validated:
                 _scale_weights(net, 0.5)
                 try:
                     model(tokens)
                 finally:
                     _scale_weights(net, 2.0)
-            reseed(0)
+            seed_generators(0)
             _step(net.train(), model, tokens)
             net.eval()
             results.append(compared(model(tokens)))
-    if differs(results[1], results[0], EXACT).any() and probe.repeats:
+    if differs(results[1], results[0], EXACT).any() and noisy.repeats:
         raise Breach("after a training step, the logits still depend on the weights at the evaluation before it")
 
 
@@ -55,49 +56,49 @@ def _scale_weights(net: nn.Module, factor: float) -> None:
             weight.mul_(factor)
 
 
-def buffers_changed_by_forward(probe: Probe, case: Case) -> list[str]:
+def buffers_changed_by_forward(noisy: NoisyModel, case: Case) -> list[str]:
     """The saved ones alone."""
-    net = probe.net(case.precision)
+    net = noisy.net(case.precision)
     saved = net.state_dict().keys()
     before = held_values(net)
     if not saved & before.keys():
         return []
-    with probe.running(case) as model:
-        model(probe.tokens(case))
+    with noisy.running(case) as model:
+        model(noisy.tokens(case))
         return [name for name in changed_since(before, net) if name in saved]
 
 
-def in_training(probe: Probe, case: Case) -> None:
-    if changed := buffers_changed_by_forward(probe, case):
+def in_training(noisy: NoisyModel, case: Case) -> None:
+    if changed := buffers_changed_by_forward(noisy, case):
         raise Note(
             f"{changed[0]} changes in forward, so micro-batches, several devices or activation checkpointing give "
             "another run. Use context.accumulate and update_buffers"
         )
 
 
-def randomness(probe: Probe, case: Case) -> None:
-    if differs(probe.logits(case, probe.tokens(case), seed=1), probe.baseline(case), EXACT).any():
+def randomness(noisy: NoisyModel, case: Case) -> None:
+    if differs(noisy.logits(case, noisy.tokens(case), seed=1), noisy.baseline(case), EXACT).any():
         raise Breach("in evaluation the logits are random, as when dropout ignores self.training")
-    if probe.has_own_noise:
+    if noisy.has_own_noise:
         raise Note(
             "training draws random numbers that the run's seed does not reach, as from a generator of the part's own, "
             "so a resumed run differs from an unbroken one. Use torch's default generator"
         )
 
 
-def rebuild(probe: Probe, case: Case) -> None:
-    net, tokens, is_seeded = probe.net(), probe.tokens(case), not probe.has_own_noise
-    with probe.running(replace(case, training=True)) as model:
+def rebuild(noisy: NoisyModel, case: Case) -> None:
+    net, tokens, is_seeded = noisy.net(), noisy.tokens(case), not noisy.has_own_noise
+    with noisy.running(replace(case, training=True)) as model:
         start = held_values(net)
         _step(net, model, tokens[:, :SHORT])
         has_learned, unsaved = bool(changed_since(start, net)), []
         if has_learned:  # a table that is merely filled at the first call does not change at the second
             before, saved = held_values(net), net.state_dict().keys()
-            _step(net, model, probe.tokens(replace(case, draw=1))[:, :SHORT])
+            _step(net, model, noisy.tokens(replace(case, draw=1))[:, :SHORT])
             unsaved = [name for name in changed_since(before, net) if name not in saved]
         for name in unsaved:
             _disturb(net, name)
-        reseed(20_261)
+        seed_generators(20_261)
         rebuilt = build_with_weights(description_of(net), net.state_dict())
         for training in (False, True) if has_learned and is_seeded else (False,):
             got, wanted = (_logits(each.train(training), tokens) for each in (rebuilt, net))
@@ -131,6 +132,6 @@ def _disturb(net: nn.Module, name: str) -> None:
 
 
 def _logits(net: nn.Module, tokens: Tensor) -> Tensor:
-    reseed(0)
+    seed_generators(0)
     with torch.set_grad_enabled(net.training):
         return compared(net(tokens.clone()))

@@ -5,7 +5,8 @@ from itertools import product
 from typing import NamedTuple
 
 from zoo.lab.checks import layouts, leaks, learning, outputs, state
-from zoo.lab.checks.probe import LONG, MEDIUM, SHORT, Case, Precision, Probe
+from zoo.lab.checks.cases import LONG, MEDIUM, SHORT, Case, Precision
+from zoo.lab.checks.noisy_model import NoisyModel
 from zoo.lab.checks.reach import Reach
 
 _LONGEST, _SMALL = 4096, 16  # tokens: for a last look at causality, and for what is slow
@@ -13,7 +14,7 @@ _HALF: tuple[Precision, ...] = ("autocast", "bf16")
 
 
 class Test(NamedTuple):
-    run: Callable[[Probe, Case], None]
+    run: Callable[[NoisyModel, Case], None]
     cases: Sequence[Case]  # for every model
     further: Sequence[Case] = ()  # for a model with a user's part, as far as its size allows
     reached: Callable[[Reach], bool] = lambda reach: True  # beyond `Reach.covers`

@@ -59,12 +59,12 @@ def _holds(folder: Path, record: Settings, trial: Trial) -> bool:
     with suppress(ZooError, OSError, LookupError, TypeError, yaml.YAMLError):  # what cannot be read proves no match
         if (folder / PLAN).exists():
             return not differences(read_json(folder / PLAN), trial.plan)
-        return RULES not in identity and _released_run_matches(folder, trial)
+        return RULES not in identity and _version_1_run_matches(folder, trial)
     return False
 
 
-def _released_run_matches(folder: Path, trial: Trial) -> bool:
-    """The first release kept no plan. config.yaml has the conditions, and the logged rates show a run that grew."""
+def _version_1_run_matches(folder: Path, trial: Trial) -> bool:
+    """zoo 0.1 kept no plan. config.yaml has the conditions, and the logged rates show a run that grew."""
     variant, config = trial.variant, yaml.safe_load((folder / "config.yaml").read_text("utf-8"))
     if config["trainer"].get("max_time") or any(map(is_code, variant.conditions)):
         return False

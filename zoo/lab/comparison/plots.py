@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from zoo.files import atomic
+from zoo.files import write_figure
 from zoo.lab.comparison.variant import Variant
 
 _BAND = "val_bpb (band: lowest to highest seed)"
@@ -42,8 +42,9 @@ def tuning(rungs: list[list[Variant]], path: Path) -> None:
             rates = {doublings: variant.rates(doublings)["model.lr"] for doublings in scores}
             axes.plot(list(rates.values()), list(scores.values()), ".-", color=f"C{index}")
             axes.plot(rates[best], scores[best], "o", color=f"C{index}", markersize=10, fillstyle="none")
-            for doublings in (doublings for doublings, score in scores.items() if score == math.inf):
-                axes.plot(rates[doublings], 0.98, "x", color=f"C{index}", transform=axes.get_xaxis_transform())
+            for doublings, score in scores.items():
+                if score == math.inf:
+                    axes.plot(rates[doublings], 0.98, "x", color=f"C{index}", transform=axes.get_xaxis_transform())
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter("{x:.2g}")
         axes.set(xlabel="model.lr, with the other rates in step", title=f"rung {number}" if len(rungs) > 1 else "")
@@ -83,5 +84,4 @@ def _save(figure: Figure, names: list[str], path: Path) -> None:
         label.set(text=name, parse_math=False)
     for axes in figure.axes:
         axes.grid(alpha=0.3)
-    with atomic(path) as partial:
-        figure.savefig(partial, format="png")
+    write_figure(path, figure)

@@ -92,9 +92,10 @@ def _notes(comparison: Comparison, rows: list[Result]) -> Iterator[str]:
         yield f"Of {names}, only matrix products, convolutions and attention count as FLOPs. A part can state its own."
     if any(variant.cost.has_frozen_weights for variant in variants):
         yield "Frozen weights count as many FLOPs as trained ones, although their backward pass is cheaper."
-    for variant in (variant for variant in comparison.rungs[0] if variant.breaches):
-        checks = ", ".join(variant.breaches)
-        yield f"Note: {variant.name} trained despite a breach of {checks}; its score may be too good."
+    for variant in comparison.rungs[0]:
+        if variant.breaches:
+            checks = ", ".join(variant.breaches)
+            yield f"Note: {variant.name} trained despite a breach of {checks}; its score may be too good."
 
 
 def _budget_notes(comparison: Comparison) -> Iterator[str]:
@@ -142,9 +143,10 @@ def _tuned_config(variant: Variant) -> str:
 
 def _matches(rungs: list[list[Result]]) -> Table:
     table = [["variant", "the baseline's FLOPs for this loss, over the variant's (95%)"]]
-    for row in (row for rung in rungs for row in rung[1:]):
-        interval = _shown(row, "compute_to_match_low", " [{}, {compute_to_match_high}]")
-        table.append([row["variant"], _shown(row, "compute_to_match", "{}") + interval])
+    for rung in rungs:
+        for row in rung[1:]:
+            interval = _shown(row, "compute_to_match_low", " [{}, {compute_to_match_high}]")
+            table.append([row["variant"], _shown(row, "compute_to_match", "{}") + interval])
     return table
 
 

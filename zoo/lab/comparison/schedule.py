@@ -142,9 +142,11 @@ def _step_cost(variant: Variant, unit: str | None) -> float | None:
 
 
 def _distinct(trials: list[Trial]) -> list[Trial]:
-    return [
-        trial for index, trial in enumerate(trials) if all(trial.folder != other.folder for other in trials[:index])
-    ]
+    """Equal trials share a folder, and one of them trains it."""
+    by_folder: dict[Path, Trial] = {}
+    for trial in trials:
+        by_folder.setdefault(trial.folder, trial)
+    return list(by_folder.values())
 
 
 def _seconds(variant: Variant, validations: int) -> float:

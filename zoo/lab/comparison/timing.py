@@ -13,9 +13,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from zoo.data.store import fingerprint
 from zoo.errors import Diverged, ZooError
 from zoo.files import read_json, write_json
+from zoo.hashing import fingerprint
 from zoo.lab.comparison.trial import as_flags, assemble_in_worker, length
 from zoo.lab.comparison.variant import RATES, Assemble, Variant
 from zoo.lab.workers import Workers

@@ -1,17 +1,18 @@
 """A task's examples as a source of batches, and a model's accuracy on fresh ones."""
 
 import math
-import random
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from zoo.components.roles import Decoder
-from zoo.data.sampler import IGNORE, Batch, mix
+from zoo.data.sampler import Batch
 from zoo.errors import ZooError, locate
+from zoo.hashing import mix
+from zoo.kernels.loss import IGNORE
 from zoo.lab.probes.tasks import Task
+from zoo.seeding import seed_generators
 from zoo.training.source import BatchSource
 from zoo.training.users_code import code_hash
 
@@ -62,12 +63,6 @@ class Examples(BatchSource):
         if not total:
             raise ZooError(f"{type(self.task).__name__} gives no answers to score in examples of {length} tokens.")
         return right / total
-
-
-def seed_generators(seed: int) -> None:
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
 
 
 def _checked(batch: Any, length: int, vocab_size: int) -> Batch:

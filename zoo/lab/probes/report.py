@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from zoo.files import atomic, write_text
+from zoo.files import write_figure, write_text
 from zoo.lab.probes.examples import LONGER
 from zoo.lab.probes.trial import Outcome, Trial
 from zoo.lab.tables import Table, as_markdown, as_text, write_csv
@@ -72,16 +72,16 @@ def _plot(results: list[Row], path: Path) -> None:
     figure = Figure(figsize=(3 + 2.2 * len(tasks), 1.4 + 0.55 * len(variants)), layout="constrained")
     panels = figure.subplots(1, len(tasks), sharey=True, squeeze=False)[0]
     for axes, task in zip(panels, tasks, strict=True):
-        for row in (row for row in results if row["task"] == task):
-            _bars(axes, variants.index(row["variant"]), row)
+        for row in results:
+            if row["task"] == task:
+                _bars(axes, variants.index(row["variant"]), row)
         axes.set(title=task, xlim=(0, 1.25), xticks=[0, 0.5, 1], xlabel="accuracy")
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_yticks(range(len(variants)), variants, parse_math=False)
     panels[0].invert_yaxis()
     labels = ["at the training length", f"at {LONGER} times that"]
     figure.legend(panels[0].containers[:2], labels, loc="outside upper center", ncols=2, frameon=False)
-    with atomic(path) as partial:
-        figure.savefig(partial, format="png")
+    write_figure(path, figure)
 
 
 def _bars(axes: Axes, place: int, row: Row) -> None:

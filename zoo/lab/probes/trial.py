@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from zoo.components.roles import Decoder
-from zoo.data.store import fingerprint
 from zoo.errors import ZooError
 from zoo.files import read_json, write_json
-from zoo.lab.probes.examples import LONGER, TEST, VALIDATION, Examples, seed_generators
+from zoo.hashing import fingerprint
+from zoo.lab.probes.examples import LONGER, TEST, VALIDATION, Examples
 from zoo.lab.probes.tasks import Task
 from zoo.models.build import build
 from zoo.models.lengthen import lengthened
 from zoo.plugins import load_plugins
 from zoo.registry import Description, make
+from zoo.seeding import seed_generators
 from zoo.training.callbacks.signals import StopOnSignal
 from zoo.training.cluster import Ranks
 from zoo.training.experiment import Experiment

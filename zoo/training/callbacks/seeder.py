@@ -1,13 +1,12 @@
 """Randomness that needs no saving."""
 
-import random
 from typing import Any
 
-import numpy as np
 import torch
 from lightning import Trainer
 
-from zoo.data.sampler import mix
+from zoo.hashing import mix
+from zoo.seeding import seed_generators
 from zoo.training.internals import LeanCallback
 
 
@@ -20,8 +19,6 @@ class Seeder(LeanCallback):
     def on_train_batch_start(self, trainer: Trainer, model: Any, batch: Any, index: int) -> None:
         micro_step = index % trainer.accumulate_grad_batches
         seed = mix(self.seed, trainer.global_step, micro_step, trainer.global_rank)
-        torch.default_generator.manual_seed(seed)
+        seed_generators(seed)
         if (device := trainer.strategy.root_device).type != "cpu":
             torch.get_device_module(device).manual_seed(seed)
-        random.seed(seed)
-        np.random.seed(seed % 2**32)

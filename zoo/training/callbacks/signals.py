@@ -12,14 +12,12 @@ from typing import Any, TextIO
 from lightning import Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from zoo.errors import Interrupted
+from zoo.errors import STOP_SIGNALS, Interrupted
 from zoo.training.callbacks.between_steps import BetweenSteps
 from zoo.training.callbacks.checkpointer import Checkpointer
 from zoo.training.cluster import Ranks
 from zoo.training.internals import skip_sigterm_broadcast
 
-_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")  # a closed terminal sends the third, SLURM the last two
-_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 _LOST_OUTPUT = 13  # the number of SIGPIPE, also for a full disk and where there is no such signal
 
 
@@ -33,7 +31,7 @@ class StopOnSignal(BetweenSteps):
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Goes around the trainer's call."""
-        handlers = {number: signal.getsignal(number) for number in _SIGNALS}
+        handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
         try:
             with redirect_stdout(_WatchedOutput(sys.stdout, self)):
                 yield
@@ -52,7 +50,7 @@ class StopOnSignal(BetweenSteps):
     def _take_over(self, trainer: Trainer) -> None:
         """Lightning has just set its own handler for SIGTERM, which exits with 0 and saves nothing."""
         if threading.current_thread() is threading.main_thread():
-            for number in _SIGNALS:
+            for number in STOP_SIGNALS:
                 is_under_nohup = number.name == "SIGHUP" and signal.getsignal(number) is signal.SIG_IGN
                 if not is_under_nohup:
                     signal.signal(number, self._on_signal)

@@ -6,7 +6,7 @@ from typing import Any
 
 import tokenizers as library
 
-from zoo.data.settings import ADDED_TOKENS, TOKENIZER_CONFIG, TokenizerSettings, token_text
+from zoo.data.tokenizers.settings import ADDED_TOKENS, TOKENIZER_CONFIG, TokenizerSettings, token_text
 from zoo.errors import ZooError
 
 END_OF_TEXT = "<|endoftext|>"

@@ -1,11 +1,11 @@
-"""A noisy copy of a model, and the cases in which the checks call it."""
+"""The noisy copy of a model that the checks call, and how they compare its logits."""
 
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,67 +13,17 @@ from torch import Tensor, nn
 from zoo.components.roles import Block, Decoder
 from zoo.components.terms import collect
 from zoo.errors import ZooError
+from zoo.lab.checks.cases import MEDIUM, SHORT, Case, Precision
 from zoo.lab.checks.memory import Memory
-from zoo.lab.checks.noise import FixedNoise, dropout_rates_at_zero, reseed, shake
+from zoo.lab.checks.noise import FixedNoise, dropout_rates_at_zero, shake
 from zoo.models.lora import adapters, merge_adapters
+from zoo.seeding import seed_generators
 
-SHORT, MEDIUM, LONG = 8, 96, 1024  # tokens. In a short input, one token weighs more in any average over time.
 EXACT, ROUNDING = 1e-5, 2e-4  # of the largest logit: for the same computation, and for one in another order
 _TOKEN_IDS = 256  # the most that are fed in, and whose logits are compared
 
-Precision = Literal["fp32", "autocast", "bf16", "fp64"]  # autocast computes in bf16, from weights in fp32
 
-
-class Breach(AssertionError):
-    """A model broke its contract."""
-
-
-class Note(Exception):
-    """Something that the user should know, though it is no breach."""
-
-
-@dataclass(frozen=True)
-class Case:
-    """The conditions of a call."""
-
-    length: int = MEDIUM
-    training: bool = False
-    dropout: bool = False  # whether rates of zero are raised
-    precision: Precision = "fp32"
-    packed: bool = False  # whether a row holds several documents
-    rows: int = 3
-    ragged: bool = True  # whether padding and documents differ from row to row
-    draw: int = 0  # which random tokens
-    fixed_noise: int | None = None  # the phase of `FixedNoise`, if that replaces random numbers
-
-    @property
-    def is_half(self) -> bool:
-        return self.precision in ("autocast", "bf16")
-
-    def __str__(self) -> str:
-        conditions = {
-            "in training": self.training,
-            "with dropout": self.dropout,
-            f"on {self.length} tokens": self.length > MEDIUM,
-            "under autocast": self.precision == "autocast",
-            "with bf16 weights": self.precision == "bf16",
-            "with documents": self.packed,
-        }
-        return ", ".join(words for words, holds in conditions.items() if holds)
-
-    def documents(self) -> Tensor:
-        """(rows, length) document numbers. Each row has four documents, one of them a single token."""
-        shifts = torch.arange(self.rows)[:, None] * self.ragged
-        starts = torch.tensor([self.length // 3, self.length // 3 + 1, self.length * 3 // 4]) + shifts
-        return (torch.arange(self.length)[:, None] >= starts[:, None]).sum(-1)
-
-    def real(self) -> Tensor:
-        """(rows, length), false on left padding."""
-        pads = torch.tensor([self.length // 2, 1, 3] if self.ragged else [3, 3, 3]).clamp(max=self.length - 1)
-        return torch.arange(self.length) >= pads[: self.rows, None]
-
-
-class Probe:
+class NoisyModel:
     """Calls a noisy copy of a model, each time with the same buffers, attributes and random numbers.
 
     Args:
@@ -97,9 +47,9 @@ class Probe:
         self.has_terms = False  # whether a part adds a loss or accumulates
 
     @cached_property
-    def gentle(self) -> "Probe":
+    def gentle(self) -> "NoisyModel":
         """The same model with hardly any noise."""
-        return Probe(self.original, self._short.length, gently=True)
+        return NoisyModel(self.original, self._short.length, gently=True)
 
     def net(self, precision: Precision = "fp32") -> Decoder:
         return self._copy(precision)[0]
@@ -125,7 +75,7 @@ class Probe:
                 net.train()
             for module, name in dropout_rates_at_zero(net) if case.dropout else ():
                 setattr(module, name, 0.1)
-            reseed(seed + case.length)
+            seed_generators(seed + case.length)
             with torch.set_grad_enabled(case.training), collect():
                 yield model
         finally:
@@ -168,7 +118,7 @@ class Probe:
             before = compared(model(self.tokens(case)))
             memory.restore(generators=False)
             self.net().train()
-            reseed(case.length)
+            seed_generators(case.length)
             return bool(differs(compared(model(self.tokens(case))), before, EXACT).any())
 
     @property

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from zoo.components.roles import Decoder
-from zoo.data.store import fingerprint
+from zoo.hashing import fingerprint
 
 
 def note_source(net: Decoder, source: str | Path) -> None:
@@ -23,7 +23,7 @@ def source_of(net: Decoder) -> dict[str, Any] | None:
     return {"source": absolute, "as_given": given} if sums == _sums(net) else None
 
 
-def locate(base: dict[str, Any]) -> str:
+def find_base(base: dict[str, Any]) -> str:
     """Where a checkpoint's base is now. A project that moved as a whole still has it under its relative path."""
     has_moved = not Path(base["source"]).exists() and Path(base["as_given"]).expanduser().exists()
     return base["as_given"] if has_moved else base["source"]

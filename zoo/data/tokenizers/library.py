@@ -1,11 +1,10 @@
-"""Text to token ids and back. Text that merely spells a special token stays text."""
+"""Tokenizers of the `tokenizers` library: a trained BPE, or the one that came with a model."""
 
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from copy import copy
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain, takewhile
 from os.path import expanduser
@@ -15,93 +14,18 @@ from typing import Any, Self
 import numpy as np
 import tokenizers as library
 
-from zoo.data.markers import ALIAS, Markers, with_aliases
-from zoo.data.settings import TokenizerSettings
-from zoo.data.tokenizer_files import END_OF_TEXT, complete, name_the_end, parse, pipeline_of, usual_ends
+from zoo.data.tokenizers.base import BaseTokenizer
+from zoo.data.tokenizers.files import END_OF_TEXT, complete, name_the_end, parse, pipeline_of, usual_ends
+from zoo.data.tokenizers.markers import Markers, with_aliases
+from zoo.data.tokenizers.settings import TokenizerSettings
 from zoo.errors import ZooError
 from zoo.hub import fetch
 
 
-class _Tokenizer:
-    """What both kinds of tokenizer know beyond their ids."""
-
-    vocab_size: int
-    end_of_text: int
-    start: tuple[int, ...] = ()  # what a pretrained model expects ahead of a text, such as Llama's BOS
-    settings = TokenizerSettings()
-    is_released = False  # whether it serves a run of zoo 0.1
-
-    @property
-    def end_tokens(self) -> tuple[int, ...]:
-        """Every token at which the model's generation stops."""
-        ends = [self.end_of_text, *self.settings.end_ids]
-        return tuple(dict.fromkeys(token for token in ends if 0 <= token < self.vocab_size))
-
-    @property
-    def document_start(self) -> tuple[int, ...]:
-        """What stands ahead of each document of a corpus."""
-        return () if self.is_released else self.start
-
-    def with_settings(self, settings: TokenizerSettings) -> Self:
-        other = copy(self)
-        other.settings = settings
-        return other
-
-    def as_released(self) -> Self:
-        """As zoo 0.1 had it, for the runs that it began."""
-        return self
-
-    def identity(self) -> dict[str, Any]:
-        """What decides a corpus's ids. Token stores and runs are known by it."""
-        raise NotImplementedError
-
-    def describe(self) -> dict[str, Any]:
-        """All of it, in plain values."""
-        return self.identity() | ({} if self.settings == TokenizerSettings() else {"settings": asdict(self.settings)})
-
-
-class ByteTokenizer(_Tokenizer):
-    """A token is a byte of UTF-8, and 256 is end-of-text."""
-
-    vocab_size = 257
-    end_of_text = 256
-    markers = Markers({END_OF_TEXT: end_of_text})
-
-    def encode(self, text: str, special_tokens: bool = False) -> list[int]:
-        return self.encode_aliased(self.markers.as_tokens(text))[0] if special_tokens else list(text.encode())
-
-    def encode_aliased(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        ids, offsets = [], []
-        for match in re.finditer(f"{ALIAS.pattern}|.", text, re.DOTALL):
-            tokens = [self.end_of_text] if match[1] else list(match[0].encode())
-            ids += tokens
-            offsets += [match.span()] * len(tokens)
-        return ids, offsets
-
-    def encode_many(self, texts: list[str]) -> list[np.ndarray]:
-        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return b"".join(bytes([i]) if i < 256 else END_OF_TEXT.encode() for i in ids).decode(errors="replace")
-
-    def identity(self) -> dict[str, Any]:
-        return {"kind": "bytes"}
-
-    def as_library(self) -> library.Tokenizer:
-        """The same ids from the `tokenizers` library, which is far too slow at this for anything but export."""
-        # Its alphabet spells a printable byte as itself, and the others, in order, as the characters from 256 up.
-        alphabet = set(library.pre_tokenizers.ByteLevel.alphabet())
-        stand_ins = iter(sorted(letter for letter in alphabet if ord(letter) > 255))
-        vocab = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
-        tokenizer = _byte_level(library.models.BPE(vocab, merges=[]))
-        tokenizer.add_special_tokens([END_OF_TEXT])
-        return tokenizer
-
-
-class LibraryTokenizer(_Tokenizer):
+class LibraryTokenizer(BaseTokenizer):
     """A tokenizer of the `tokenizers` library, with one of its tokens named as end-of-text."""
 
-    _open_as_released: Callable[[], Any] | None = None  # zoo 0.1 read fewer of a model's files
+    _open_as_version_1: Callable[[], Any] | None = None  # zoo 0.1 read fewer of a model's files
 
     def __init__(self, tokenizer: library.Tokenizer, end_of_text: int) -> None:
         tokenizer.no_padding()
@@ -123,7 +47,7 @@ class LibraryTokenizer(_Tokenizer):
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> Self:
         """A byte-level BPE. A small corpus may give it fewer tokens than `vocab_size`."""
-        tokenizer = _byte_level(library.models.BPE())
+        tokenizer = byte_level(library.models.BPE())
         trainer = library.trainers.BpeTrainer(
             vocab_size=vocab_size,
             special_tokens=[END_OF_TEXT],
@@ -150,7 +74,7 @@ class LibraryTokenizer(_Tokenizer):
             return plain().with_settings(settings.for_a_new_model())
         tokenizer = parse(file)
         opened = cls(tokenizer, complete(tokenizer, settings, source))
-        opened._open_as_released = plain
+        opened._open_as_version_1 = plain
         return opened.with_settings(replace(settings, pipeline=pipeline_of(file)))
 
     @classmethod
@@ -195,13 +119,13 @@ class LibraryTokenizer(_Tokenizer):
 
     def identity(self) -> dict[str, Any]:
         saved = self._as_given or self._tokenizer.to_str()
-        differs_from_released = self.document_start or self._for_text is not self._tokenizer
-        rules = {"rules": 2} if differs_from_released else {}
+        differs_from_version_1 = self.document_start or self._for_text is not self._tokenizer
+        rules = {"rules": 2} if differs_from_version_1 else {}
         return {"kind": "tokenizers", "json": saved, "end_of_text": self.end_of_text} | rules
 
-    def as_released(self) -> Self:
-        other = (self._open_as_released() if self._open_as_released else self).with_settings(self.settings)
-        other.is_released = True
+    def as_version_1(self) -> Self:
+        other = (self._open_as_version_1() if self._open_as_version_1 else self).with_settings(self.settings)
+        other.is_version_1 = True
         return other
 
     def __getstate__(self) -> dict[str, Any]:
@@ -215,7 +139,7 @@ class LibraryTokenizer(_Tokenizer):
 
     @property
     def _for_text(self) -> library.Tokenizer:
-        return self._with_aliases if self._spells_markers and not self.is_released else self._tokenizer
+        return self._with_aliases if self._spells_markers and not self.is_version_1 else self._tokenizer
 
     @cached_property
     def _with_aliases(self) -> library.Tokenizer:
@@ -250,29 +174,6 @@ class LibraryTokenizer(_Tokenizer):
         return exact, exact.token_to_id(name) if name else saved["model"].get("unk_id")
 
 
-Tokenizer = ByteTokenizer | LibraryTokenizer
-
-
-def first_token(tokenizer: Tokenizer) -> int:
-    """What an empty prompt starts from."""
-    return tokenizer.start[0] if tokenizer.start else tokenizer.end_of_text
-
-
-def rebuild(description: Any) -> Tokenizer:
-    """The reverse of a tokenizer's `describe`."""
-    kind = description.get("kind") if isinstance(description, dict) else None
-    if kind not in ("bytes", "tokenizers"):
-        raise ZooError(f"The stored tokenizer's kind is {kind!r:.40}, not bytes or tokenizers.")
-    try:
-        settings = TokenizerSettings(**description.get("settings", {}))
-        if kind == "bytes":
-            return ByteTokenizer().with_settings(settings)
-        tokenizer = library.Tokenizer.from_str(description.get("json"))
-        return LibraryTokenizer(tokenizer, description.get("end_of_text")).with_settings(settings)
-    except Exception as error:  # the library raises nothing narrower
-        raise ZooError(f"The stored tokenizer cannot be read: {error}") from None
-
-
 @contextmanager
 def _encoding() -> Iterator[None]:
     try:
@@ -283,7 +184,7 @@ def _encoding() -> Iterator[None]:
         raise ZooError(f"The tokenizer cannot encode this text ({error}). Use one that covers it.") from None
 
 
-def _byte_level(model: library.models.Model) -> library.Tokenizer:
+def byte_level(model: library.models.Model) -> library.Tokenizer:
     tokenizer = library.Tokenizer(model)
     tokenizer.pre_tokenizer = library.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = library.decoders.ByteLevel()

@@ -1,0 +1,45 @@
+"""What both kinds of tokenizer share."""
+
+from copy import copy
+from dataclasses import asdict
+from typing import Any, Self
+
+from zoo.data.tokenizers.settings import TokenizerSettings
+
+
+class BaseTokenizer:
+    """What both kinds of tokenizer know beyond their ids."""
+
+    vocab_size: int
+    end_of_text: int
+    start: tuple[int, ...] = ()  # what a pretrained model expects ahead of a text, such as Llama's BOS
+    settings = TokenizerSettings()
+    is_version_1 = False  # whether it serves a run of zoo 0.1
+
+    @property
+    def end_tokens(self) -> tuple[int, ...]:
+        """Every token at which the model's generation stops."""
+        ends = [self.end_of_text, *self.settings.end_ids]
+        return tuple(dict.fromkeys(token for token in ends if 0 <= token < self.vocab_size))
+
+    @property
+    def document_start(self) -> tuple[int, ...]:
+        """What stands ahead of each document of a corpus."""
+        return () if self.is_version_1 else self.start
+
+    def with_settings(self, settings: TokenizerSettings) -> Self:
+        other = copy(self)
+        other.settings = settings
+        return other
+
+    def as_version_1(self) -> Self:
+        """As zoo 0.1 had it, for the runs that it began."""
+        return self
+
+    def identity(self) -> dict[str, Any]:
+        """What decides a corpus's ids. Token stores and runs are known by it."""
+        raise NotImplementedError
+
+    def describe(self) -> dict[str, Any]:
+        """All of it, in plain values."""
+        return self.identity() | ({} if self.settings == TokenizerSettings() else {"settings": asdict(self.settings)})
