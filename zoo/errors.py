@@ -40,12 +40,14 @@ class Interrupted(SystemExit):
         self.status, self.message = 128 + number, message
 
 
-def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the choice nearest to a misspelt word, or else all of them."""
+def suggest(word: str, choices: Iterable[str], otherwise: str | None = None) -> str:
+    """A sentence that offers the choice nearest to a misspelt word. If none is near: `otherwise`, or else a list."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     if nearest:
         return f"Did you mean {by_lower_case[nearest[0]]}?"
+    if otherwise is not None:
+        return otherwise
     return f"Choose from: {', '.join(by_lower_case.values())}." if by_lower_case else "There are none."
 
 

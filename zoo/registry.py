@@ -115,8 +115,9 @@ def names(role: type[Any] = Part) -> list[str]:
 
 def find(name: str, role: type[Any] = object) -> type[Any]:
     if name not in PARTS:
+        advice = suggest(name, names(role), otherwise="`zoo list` shows those that are." if role is object else None)
         raise ZooError(
-            f"No part named {name} is registered. {suggest(name, names(role))}\n"
+            f"No part named {name} is registered. {advice}\n"
             "For a part of your own, pass --plugin FILE_OR_MODULE (in Python, import it first)."
         )
     _require_role(PARTS[name], role)

@@ -79,6 +79,9 @@ def test_a_hybrid_gives_the_same_logits_and_generates_with_a_cache():
     assert_same(model, net, new_tokens=18)
     assert lengths == [5, 5, *[1] * 15, 21, 1]  # the cache grew once
 
+    beyond = model.generate(TOKENS[:1], max_new_tokens=31, eos_token_id=None)  # the context is 32
+    assert beyond[:, 5:].tolist() == zoo.generate(net, TOKENS[:1].tolist(), 31, temperature=0.0)
+
     beams = partial(model.generate, TOKENS, attention_mask=MASK, max_new_tokens=6, num_beams=3, num_return_sequences=3)
     assert torch.equal(beams(), beams(use_cache=False))
     assert opened(dtype=torch.bfloat16)(TOKENS).logits.dtype is torch.bfloat16

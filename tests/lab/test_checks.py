@@ -201,6 +201,22 @@ def test_a_sound_part_passes(part, notes):
     assert all(found[check].startswith("ok") and note in found[check] for check, note in notes.items())
 
 
+def test_a_bias_that_init_clears_is_noted():
+    @zoo.register
+    class OpenGate(zoo.MLP):
+        def __init__(self, d_model, d_ff, *, keeps=()):
+            super().__init__(d_model, d_ff)
+            nn.init.constant_(self[0].bias, 2.0)
+            self.keeps_init = keeps
+
+    def found(init, **options):
+        block = partial(zoo.TransformerDecoderBlock, mlp=partial(OpenGate, **options))
+        return findings(zoo.GPT(20, 16, 2, 1, 8, block=block, init=init), "init")
+
+    assert "clears blocks.0.mlp.0.bias, which its part set to 2" in found("gpt2")["init"]
+    assert found("gpt2", keeps=("0.bias",)) == found("torch") == {}
+
+
 def test_a_run_is_warned_of_a_parts_own_generator_but_not_of_the_global_ones():
     for part, is_warned in ((parts.OwnGenerator, True), (parts.GlobalGenerators, False)):
         warnings, _ = require_trainable(small(part, context_length=8), Reach(8))

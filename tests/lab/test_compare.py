@@ -73,7 +73,7 @@ def test_a_crippled_rate_reads_worse_and_a_divergence_stops_nothing(compare):
     assert 0 < float(rows[2]["ci_low"]) < float(rows[2]["difference"]) < float(rows[2]["ci_high"])
     assert float(rows[3]["difference"]) == 0 < float(rows[3]["val_bpb_std"])  # the same seed, the same batches
     assert "diverged on 3 of 3 seeds" in Path("out/report.md").read_text() and "equal tokens" not in output
-    for words in ("12 runs to train", "rates were not tuned", "all 4 verdicts hold", "within noise (could see"):
+    for words in ("12 runs to train", "rates were not tuned", "all 4 verdicts hold", "within noise (detectable gain"):
         assert words in output
     released = "variant,settings,parameters,tokens,tokens_per_second,seeds,diverged,val_bpb_mean,val_bpb_std,difference"
     assert Path("out/results.csv").read_text().startswith(f"{released},ci_low,ci_high,verdict,")
@@ -81,6 +81,16 @@ def test_a_crippled_rate_reads_worse_and_a_divergence_stops_nothing(compare):
     before = snapshot("out/runs")
     assert "15 of 15 runs are already done" in compare(*argv)
     assert snapshot("out/runs") == before
+
+
+def test_patterns_of_blocks_differ_block_by_block_and_a_missed_budget_is_named(compare):
+    Path("hybrid.yaml").write_text("model.net.blocks: [{attn: GatedShortConv}, {}]")
+    Path("wide.yaml").write_text("model.net.block.mlp: {class_path: MixtureOfExperts, d_expert: 512}")
+    argv = ["tiny.yaml", "hybrid.yaml", "wide.yaml", "--config=tiny.yaml", "--seeds=1", "--equal=flops"]
+    output = compare(*argv, "--trainer.max_steps=1")
+    changes = column("settings")[1]
+    assert "model.net.blocks.0.attn: MultiHeadAttention -> GatedShortConv" in changes and "blocks.1" not in changes
+    assert output.count("in whole steps, wide costs") == 2  # before training, and in the report
 
 
 def test_one_seed_unequal_tokens_and_names_that_stay_text(compare):

@@ -20,7 +20,10 @@ def parser() -> Parser:
     add("--equal", choices=("tokens", "flops", "seconds"), help="give each variant the baseline's cost")
     add("--ladder", type=int, default=1, metavar="N", help="compare at N sizes, each about twice the one before")
     add("--workers", type=int, metavar="N", help="runs at once; by default one per GPU, or per core for small models")
-    parser.epilog = "The first variant is the baseline. After an interruption, the same command goes on."
+    parser.epilog = (
+        "The first variant is the baseline; the others inherit nothing from it. Put shared settings in flags or\n"
+        "--config FILE, which override every variant. After an interruption, the same command goes on."
+    )
     return parser
 
 
@@ -49,3 +52,4 @@ def _compare(configs: list[str], shared: list[str], args: Namespace) -> None:
     with claimed(out, f"Another comparison is using {out}. Wait for it, or pass another --out."):
         comparison.run()
         print(f"\n{write_report(comparison)}\n\nWrote report.md, results.csv and the plots in {out}")
+        print("runs.csv names each run's folder.")

@@ -192,5 +192,4 @@ def _nearest(key: str, known: list[str]) -> str:
     name = key.rpartition(".")[2]
     if misplaced := [other for other in keys if other.rpartition(".")[2] == name]:
         return f"Did you mean {misplaced[0]}?"
-    advice = suggest(key, keys)
-    return advice if advice.startswith("Did") else "--print_config lists them all; the architecture is under model.net."
+    return suggest(key, keys, otherwise="--print_config lists them all; the architecture is under model.net.")

@@ -66,11 +66,8 @@ def _evaluate(args: Namespace) -> dict[str, Any]:
         manager = TaskManager(include_path=args.include_path)
     for name in names:
         if not manager.match_tasks([name]):
-            advice = suggest(name, manager.all_tasks)
-            raise ZooError(
-                f"There is no task {name}. {advice if advice.startswith('Did') else 'See lm-eval ls tasks.'}"
-            )
-
+            advice = suggest(name, manager.all_tasks, otherwise="See lm-eval ls tasks.")
+            raise ZooError(f"There is no task {name}. {advice}")
     limit = args.limit if args.limit is None or args.limit < 1 else int(args.limit)
     options = {name: getattr(args, name) for name in ("num_fewshot", "batch_size", "log_samples")}
     try:

@@ -17,7 +17,7 @@ from zoo.lab.workers import Workers, preload
 
 def parser() -> Parser:
     example = "zoo probe tiny_llama.yaml tiny_mamba2.yaml --tasks recall,parity --out probes"
-    parser = Parser("probe", "CONFIG [CONFIG ...] --out FOLDER [--model.net.* ...]", example)
+    parser = Parser("probe", "CONFIG [CONFIG ...] --out FOLDER [--config SHARED] [--model.net.* ...]", example)
     add = parser.add_argument
     add("--out", required=True, metavar="FOLDER", help="holds the results")
     add("--tasks", metavar="A,B", help="by default all that `zoo list` shows")

@@ -65,7 +65,8 @@ def _plan(candidate: Candidate, args: Namespace) -> _Plan:
     model = build(trials[0].net)
     reach = Reach(model.context_length, micro_batch_size=ROWS, compared=True)
     warnings, _ = require_trainable(model, reach, config.allow_breach)
-    return trials, [f"Checked {candidate.name}: about {parameter_counts(model)[0]:,} parameters", *warnings]
+    size = f"{parameter_counts(model)[0]:,} parameters for {trials[0].task_name}"
+    return trials, [f"Checked {candidate.name}: {size}", *warnings]
 
 
 def _task_classes() -> list[str]:

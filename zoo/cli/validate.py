@@ -7,6 +7,7 @@ from zoo.cli.arguments import SOURCE, Parser
 from zoo.cli.assemble import stored_settings
 from zoo.cli.config import Config
 from zoo.cli.settings import Setting, Settings
+from zoo.components.roles import Decoder
 from zoo.errors import ZooError
 from zoo.io import checkpoint
 from zoo.io.loading import checkpoint_in, load
@@ -41,28 +42,9 @@ def main(argv: list[str]) -> None:
         return
     settings = Settings(argv if argv[0].startswith("-") else ["--ckpt_path", *argv])
     plot = _take_plot(settings)
-    sources = [str(setting.value) for setting in settings if setting.key == "ckpt_path" and setting.value]
-    if len(set(sources)) != 1:
-        raise ZooError("Name one model to score, first: zoo validate SOURCE [--data.path PATH]")
-    for setting in settings:
-        if not setting.source and (setting.key.startswith("model.") or setting.key == "data.tokenizer"):
-            raise ZooError(f"--{setting.key} cannot be changed here: the source brings its model and tokenizer.")
-
-    net, tokenizer = load(sources[0])
-    file = checkpoint_in(sources[0])
-    saved = checkpoint.read(file) if file else None
-    stored = [s for s in stored_settings(saved, sources[0]) if s.key.startswith("data.")]
-    if settings.has("data.path"):  # the run's way of reading its own files says nothing about these
-        stored = [
-            s for s in stored if s.key not in ("data.val_path", "data.encoding", "data.field", "data.conversations")
-        ]
-    if settings.has("data.val_path", "data.val_share"):
-        stored = [s for s in stored if s.key not in ("data.val_path", "data.val_share")]
-    if not stored:  # about 4,096 tokens per batch, whatever the context
-        seq_len = Config(settings).config.data.seq_len or net.context_length
-        stored = [Setting("data.global_batch_size", max(1, 4096 // max(seq_len, 1)))]
-    config = Config([*stored, *(setting for setting in settings if not is_part(setting))])
-
+    source = _source(settings)
+    net, tokenizer = load(source)
+    config = Config([*_data_settings(source, settings, net), *(one for one in settings if not is_part(one))])
     data_options = config.section("data")
     data_options |= {"tokenizer": tokenizer, "vocab_size": None}
     data = TextData(**data_options)
@@ -84,6 +66,30 @@ def main(argv: list[str]) -> None:
         print(figures(dict(results[0])))
         if plot and by_position:
             by_position.plot(plot, own_length)
+
+
+def _source(settings: Settings) -> str:
+    sources = {str(setting.value) for setting in settings if setting.key == "ckpt_path" and setting.value}
+    if len(sources) != 1:
+        raise ZooError("Name one model to score, first: zoo validate SOURCE [--data.path PATH]")
+    for setting in settings:
+        if not setting.source and (setting.key.startswith("model.") or setting.key == "data.tokenizer"):
+            raise ZooError(f"--{setting.key} cannot be changed here: the source brings its model and tokenizer.")
+    return sources.pop()
+
+
+def _data_settings(source: str, given: Settings, net: Decoder) -> list[Setting]:
+    """Those of the source's own run that still apply. A model with no run gets about 4,096 tokens per batch."""
+    file, outdated = checkpoint_in(source), set[str]()
+    if given.has("data.path"):  # the run's way of reading its own files says nothing about these
+        outdated |= {"data.val_path", "data.encoding", "data.field", "data.conversations"}
+    if given.has("data.val_path", "data.val_share"):
+        outdated |= {"data.val_path", "data.val_share"}
+    stored = stored_settings(checkpoint.read(file) if file else None, source)
+    if kept := [setting for setting in stored if setting.is_under("data") and setting.key not in outdated]:
+        return kept
+    seq_len = Config(given).config.data.seq_len or net.context_length
+    return [Setting("data.global_batch_size", max(1, 4096 // max(seq_len, 1)))]
 
 
 def _take_plot(settings: Settings) -> Path | None:

@@ -74,7 +74,8 @@ def _prepare_all(given: list[Candidate], out: Path) -> list[Variant]:
     """Each in a worker, where it meets no other variant's plugin, just as its runs will."""
 
     def show(candidate: Candidate, variant: Variant) -> None:
-        print(f"Checked {variant.name}", *variant.warnings, sep="\n", flush=True)
+        size = f"{variant.cost.parameters:,} parameters, {variant.cost.tokens_per_step:,} tokens a step"
+        print(f"Checked {variant.name}: {size}", *variant.warnings, sep="\n", flush=True)
 
     variants = Workers.sharing(1).map(partial(_prepare, out), given, show)
     texts = [variant.experiment.identity["data.val_path (its text)"] for variant in variants]

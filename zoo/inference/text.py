@@ -14,7 +14,7 @@ from zoo.inference.sampling import Sampler
 
 _INVALID = "\N{REPLACEMENT CHARACTER}"
 _CHARACTER = 4  # the most tokens that one character takes
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
+CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 
 
 def stream(
@@ -55,10 +55,10 @@ def as_text(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int], stop
 
 
 def printable(text: str) -> str:
-    """Text for stdout. A terminal is shown control characters spelt out, since it would obey them; a pipe gets them."""
+    """Text for stdout. On a terminal, control characters are escaped, since it would act on them."""
     if not sys.stdout.isatty():
         return text
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+    return CONTROL_CHARACTER.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def _pieces(tokenizer: Tokenizer, before: list[int], tokens: Iterable[int]) -> Iterator[str]:

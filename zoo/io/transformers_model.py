@@ -60,7 +60,7 @@ class ZooForCausalLM(PreTrainedModel, GenerationMixin):
         return torch.nn.Module.to(model, device).eval()
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
-        raise ZooError("Save this model with zoo.io.export.export(model.net, tokenizer, folder, remote_code=True).")
+        raise ZooError("A zoo model is written by `zoo export`. To keep this one as it is, copy its folder.")
 
     def forward(
         self,
@@ -100,8 +100,10 @@ class ZooForCausalLM(PreTrainedModel, GenerationMixin):
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
     ) -> dict[str, Any]:
-        """A cache starts small. Once it is full, a larger one reads the text again."""
+        """A cache starts small. Once it is full, a larger one reads the text again, or its end past the context."""
         cache, length = kwargs.get(_CACHE), input_ids.size(1)
+        if length > self.net.context_length:
+            cache, input_ids = None, input_ids[:, -self.net.context_length :]
         if kwargs.get("use_cache", True) and self._takes_cache and (cache is None or cache.capacity < length):
             cache = KVCache(min(4 * length, self.net.context_length))
         new = input_ids[:, cache.length :] if cache else input_ids

@@ -4,7 +4,6 @@ import copy
 import math
 import sys
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any, Literal, Self
 
 import torch
@@ -15,7 +14,7 @@ from zoo.components.roles import Decoder
 from zoo.components.terms import collect
 from zoo.data.sampler import Batch
 from zoo.data.tokenizers import Tokenizer
-from zoo.errors import ZooError, require_positive, require_share, require_within
+from zoo.errors import ZooError
 from zoo.hashing import fingerprint
 from zoo.io import checkpoint
 from zoo.io.loading import load_base
@@ -25,6 +24,7 @@ from zoo.objectives import Objective, cross_entropy
 from zoo.optim.schedules import Schedule, set_rates
 from zoo.registry import make
 from zoo.training import adapting, internals, recipe
+from zoo.training.base_module import BaseModule
 from zoo.training.connect import connect
 from zoo.training.score import Score
 from zoo.training.source import BatchSource
@@ -33,7 +33,7 @@ from zoo.training.step import Step, as_batch
 from zoo.values import coerce_arguments
 
 
-class LanguageModel(internals.QuickModule):
+class LanguageModel(BaseModule):
     """Trains a decoder, on a `TextData` or on any loader of (tokens, targets).
 
     Args:
@@ -82,30 +82,19 @@ class LanguageModel(internals.QuickModule):
         lora: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        require_positive(lr=lr, muon_lr=muon_lr, embedding_lr=embedding_lr)
-        require_within(0, math.inf, weight_decay=weight_decay, warmup_steps=warmup_steps)
-        require_within(0, 1, momentum=momentum, **{f"betas[{i}]": beta for i, beta in enumerate(betas)})
-        require_share(decay_share=decay_share, final_lr_share=final_lr_share)
         self.save_hyperparameters(ignore="net")
         self.hparams.update(coerce_arguments(LanguageModel.__init__, self.hparams))
         recipe.make_plain(self.hparams, optimizer=optimizer, schedule=schedule, objective=objective)
-        adapters = None if lora is None else LoRA.of(self.hparams["lora"])
-        self.hparams["lora"] = adapters and asdict(adapters)  # with every default filled in
         self._hparams_initial = copy.deepcopy(self.hparams)  # what the loggers get
-
         require_no_adapters(net)
         self.net = net.train()
         self.origin = _fingerprint(net) if getattr(net, "is_pretrained", False) else None
         self.base_fingerprint: str | None = None
-        self.lora_base = adapting.adapt(self, adapters) if adapters else None
+        self.lora_base = None if lora is None else adapting.adapt(self, LoRA.of(self.hparams["lora"]))
         self.objective = make(Objective, objective, *recipe.objective_sizes(net))
         self.schedule = make(Schedule, schedule, **{name: self.hparams[name] for name in Schedule.supplied})
         self.score = Score()
         self.tokenizer: Tokenizer | None = None  # known if the data is a source of ours
-        self.latest_step: Step | None = None  # the optimizer step under way, or else the latest
-        self.latest_grad_norm: Tensor | None = None  # the latest step's, before clipping
-        self.latest_rate: float | None = None  # the latest step's, in the first group
-        self.logged_names: set[str] = set()  # what has gone through `log` since metrics.csv last took it
         recipe.freeze_and_validate(self.net_and_objective(), self.hparams)
 
     def net_and_objective(self) -> nn.Module:
@@ -115,10 +104,6 @@ class LanguageModel(internals.QuickModule):
     def forward(self, batch: Batch) -> Tensor:
         """The mean cross-entropy."""
         return cross_entropy(self.net, as_batch(batch))
-
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        is_there = device.type == "cpu" and isinstance(batch, Batch) and batch.tokens.is_cpu
-        return batch if is_there else super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         batch = as_batch(batch)
@@ -150,17 +135,12 @@ class LanguageModel(internals.QuickModule):
         if self.latest_step is not None:
             self.latest_step.update_buffers()
             if internals.is_logging_step(trainer, trainer.global_step + 1):
-                self._publish(self.latest_step.values)
+                self.publish(self.latest_step.values)
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         self.latest_grad_norm = recipe.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
-
-    def log(self, name: str, *args: Any, **kwargs: Any) -> None:
-        super().log(name, *args, **kwargs)
-        if kwargs.get("logger") is not False:
-            self.logged_names.add(name)
 
     def setup(self, stage: str) -> None:
         if source := self._source():
@@ -192,13 +172,6 @@ class LanguageModel(internals.QuickModule):
         model = super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
         model.net.is_pretrained, model.origin = True, _fingerprint(model.net)
         return model
-
-    def _publish(self, values: dict[str, float]) -> None:
-        """Lightning goes through what was logged at every later step, so with no reader but callbacks we spare that."""
-        if self.trainer.loggers or self.trainer.progress_bar_callback:
-            self.log_dict(values, prog_bar=True)
-        else:
-            self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in values.items()})
 
     def _source(self) -> BatchSource | None:
         data = self.trainer.datamodule  # type: ignore[attr-defined]

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,8 +13,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from zoo.components.roles import Block
-from zoo.errors import ZooError, require_within, suggest
+from zoo.errors import ZooError, require_positive, require_share, require_within, suggest
 from zoo.models.declarations import parameter_kinds
+from zoo.models.lora import LoRA
 from zoo.optim.groups import matching, parameter_groups, scales
 from zoo.optim.muon import MuonAdamW
 from zoo.optim.optimizers import OURS, make_optimizer
@@ -47,10 +49,23 @@ def make_plain(hparams: MutableMapping[str, Any], **slots: Any) -> None:
     hparams.pop("_instantiator", None)  # a stock LightningCLI's, which would import what a checkpoint names
     hparams.pop("_class_path", None)
     hparams.update({name: plain(value) for name, value in hparams.items()})
+    _require_in_range(hparams)
+    if hparams["lora"] is not None:
+        hparams["lora"] = asdict(LoRA.of(hparams["lora"]))  # with every default filled in
     for name, slot in slots.items():
         hparams[name] = slot
         with suppress(ZooError):  # an unregistered class works until it has to be stored
             hparams[name] = described(slot)
+
+
+def _require_in_range(settings: Mapping[str, Any]) -> None:
+    def named(*names: str) -> dict[str, Any]:
+        return {name: settings[name] for name in names}
+
+    require_positive(**named("lr", "muon_lr", "embedding_lr"))
+    require_within(0, math.inf, **named("weight_decay", "warmup_steps"))
+    require_within(0, 1, **named("momentum"), **{f"betas[{i}]": beta for i, beta in enumerate(settings["betas"])})
+    require_share(**named("decay_share", "final_lr_share"))
 
 
 def move_slots_aside(saved: dict[str, Any]) -> None:

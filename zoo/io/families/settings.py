@@ -41,7 +41,7 @@ class Difference(NamedTuple):
 def settings_of(net: Decoder) -> Settings:
     description = _tidy(description_of(net))
     if description["class_path"] != GPT.__name__ or not isinstance(net, GPT):
-        raise ZooError(f"No Hugging Face family can express a {description['class_path']}, only a GPT.")
+        raise ZooError(f"No Hugging Face family can express {description['class_path']}, only a plain GPT.")
     for module in net.modules():
         if isinstance(module, Part) and not is_built_in(type(module)):
             raise ZooError(f"No Hugging Face family can express {type(module).__name__}, which is a part of your own.")

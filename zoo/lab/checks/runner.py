@@ -83,7 +83,9 @@ class Runner:
                 except Exception as error:
                     self.failed.add(name)
                     what = str(error) if isinstance(error, Breach) else f"{locate(error).splitlines()[0]:.300}"
-                    return Result(name, "FAILED", f"{what} ({case})" if str(case) else what), is_reached
+                    what = f"{what} ({case})" if str(case) else what
+                    advice = CHECKS[name].advice if isinstance(error, Breach) else ""
+                    return Result(name, "FAILED", f"{what}. {advice}" if advice else what), is_reached
         return outcome
 
     def _trials(self, name: str) -> list[tuple[Test, Case, bool]]:

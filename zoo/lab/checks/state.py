@@ -1,6 +1,7 @@
 """What a model carries from call to call, and whether a checkpoint holds all of it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -9,10 +10,11 @@ from torch import Tensor, nn
 from zoo.components.cache import KVCache
 from zoo.components.roles import accepts, description_of
 from zoo.components.terms import collect
+from zoo.errors import ZooError
 from zoo.lab.checks.cases import SHORT, Breach, Case, Note
 from zoo.lab.checks.memory import changed_since, held_values
 from zoo.lab.checks.noisy_model import EXACT, NoisyModel, compared, differs, first
-from zoo.models.build import build_with_weights
+from zoo.models.build import build, build_with_weights
 from zoo.seeding import seed_generators
 
 
@@ -109,6 +111,20 @@ def rebuild(noisy: NoisyModel, case: Case) -> None:
             raise Breach(
                 f"position {found[1]} differs after a rebuild: some state is neither an option nor in state_dict"
             )
+
+
+def cleared_biases(noisy: NoisyModel, case: Case) -> None:
+    """A bias whose values are all the same was set on purpose, as that of a forget gate often is."""
+    net = noisy.original
+    with suppress(ZooError):  # a model with no description fails the check of its rebuild
+        description = description_of(net)
+        if description["init_args"].get("init") != "gpt2":
+            return
+        untouched = build(description | {"init_args": description["init_args"] | {"init": "torch"}})
+        cleared = {name for name, weight in net.named_parameters() if weight.dim() == 1 and not weight.any()}
+        for name, own in untouched.named_parameters():
+            if name in cleared and len(own) > 1 and own.any() and (own == own[0]).all():
+                raise Note(f"init: gpt2 clears {name}, which its part set to {own[0]:g}. Name it in keeps_init")
 
 
 def _step(net: nn.Module, model: Callable[..., Tensor], tokens: Tensor) -> None:

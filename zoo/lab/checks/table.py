@@ -26,6 +26,7 @@ class Test(NamedTuple):
 class Check(NamedTuple):
     effect: str  # of a breach that a run does not reach
     tests: Sequence[Test]
+    advice: str = ""  # on the usual cause of a breach
 
 
 def _crossed(
@@ -140,6 +141,7 @@ CHECKS: dict[str, Check] = {
                 "padding",
             ),
         ],
+        "Mix positions only through zoo.attend or zoo.recur, whose last state must let a second call go on",
     ),
     "loss": Check(
         _SCORES, [Test(outputs.loss, _crossed(_EVALUATION, [_SMALL]), _crossed(_EVALUATION, [MEDIUM], packed=True))]
@@ -170,10 +172,15 @@ CHECKS: dict[str, Check] = {
                 _crossed(_TRAINING, [_SMALL], _HALF) + _crossed(_EVALUATION, [LONG], _HALF),
             )
         ],
+        "Keep a recurrent state and any long sum in fp32, outside autocast",
     ),
     "rebuild": Check(
         "a loaded or resumed model will differ from the trained one",
         [Test(state.rebuild, _crossed(_EVALUATION, [MEDIUM]), reached=_never)],
+    ),
+    "init": Check(
+        "the model will not start as the part intends",
+        [Test(state.cleared_biases, [], _crossed(_EVALUATION, [SHORT]))],
     ),
     "state": Check(
         _SCORES,

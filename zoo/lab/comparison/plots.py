@@ -46,6 +46,9 @@ def tuning(rungs: list[list[Variant]], path: Path) -> None:
                 if score == math.inf:
                     axes.plot(rates[doublings], 0.98, "x", color=f"C{index}", transform=axes.get_xaxis_transform())
         axes.set_xscale("log", base=2)
+        tried = {side.rates(point)["model.lr"] for side in variants if side.search for point in side.search.scores}
+        if len(tried) <= 10:
+            axes.set_xticks(sorted(tried))
         axes.xaxis.set_major_formatter("{x:.2g}")
         axes.set(xlabel="model.lr, with the other rates in step", title=f"rung {number}" if len(rungs) > 1 else "")
     panels[0].set_ylabel("val_bpb on the tuning seed (o chosen, x diverged)")

@@ -62,7 +62,7 @@ def _scores(rows: list[Result]) -> Table:
     for row in rows:
         verdict = row["verdict"] + (f" on {row['diverged']} of {row['seeds']} seeds" if row["diverged"] else "")
         if verdict == "within noise":
-            verdict += f" (could see {row['detectable_gain']:.4f})"
+            verdict += f" (detectable gain {row['detectable_gain']:.4f})"
         cells = [row["variant"], *(f"{row[name]:,}" for name in ("parameters", "active_parameters", "tokens"))]
         cells += [f"{row['flops']:.2e}", _shown(row, "cache_bytes_per_token", "{:,} B")]
         cells += [_shown(row, "tokens_per_second", "{:,}")]
@@ -81,15 +81,17 @@ def _notes(comparison: Comparison, rows: list[Result]) -> Iterator[str]:
     if seeds > 1 and verdicts > 1:
         yield f"The intervals are widened so that all {verdicts} verdicts hold together at 5%. More seeds narrow them."
     if any(row["verdict"] == "within noise" for row in rows):
-        yield f'A gain of the size after "could see" would have earned a verdict {POWER:.0%} of the time.'
+        yield f"A true gain of the detectable size would have earned a verdict {POWER:.0%} of the time."
     if not comparison.tune:
-        yield "The rates were not tuned, so a verdict may only show whom they suit. --tune finds each variant's best."
+        yield "The rates were not tuned, so a verdict may only show which variant they suit. --tune tunes them."
     yield "Speeds are from a few steps of each variant with no other run beside it. The cache is in fp32."
     yield from _budget_notes(comparison)
     variants = comparison.variants
     if unstated := sorted({name for variant in variants for name in variant.cost.unstated}):
-        names = ", ".join(unstated)
-        yield f"Of {names}, only matrix products, convolutions and attention count as FLOPs. A part can state its own."
+        yield (
+            f"In {', '.join(unstated)}, only matrix products, convolutions and attention count as FLOPs. "
+            "To count other work, give the part a method flops(seq_len)."
+        )
     if any(variant.cost.has_frozen_weights for variant in variants):
         yield "Frozen weights count as many FLOPs as trained ones, although their backward pass is cheaper."
     for variant in comparison.rungs[0]:
@@ -102,6 +104,7 @@ def _budget_notes(comparison: Comparison) -> Iterator[str]:
     variants = comparison.variants
     if comparison.equal:
         yield f"Each variant got the baseline's {_UNITS[comparison.equal]}, to the nearest step."
+        yield from comparison.missed_budgets()
     elif any(len({variant.tokens for variant in rung}) > 1 for rung in comparison.rungs):
         yield "The variants did not train on equal tokens."
     if any(variant.tokens < variant.steps * variant.cost.tokens_per_step for variant in variants):
@@ -124,7 +127,8 @@ def _rates(variants: list[Variant]) -> Table:
 
 
 def _tuning_notes(comparison: Comparison) -> Iterator[str]:
-    yield "Each factor was chosen on a seed that the verdicts do not use. The intervals allow for a close choice."
+    yield "Each factor was chosen on a seed that the verdicts do not use."
+    yield "The intervals are widened for the uncertainty of those choices."
     for variant in comparison.variants:
         if variant.search and not variant.search.is_inside:
             yield f"The search for {variant.name} ended at the grid's limit, so its rates are not tuned."

@@ -1,5 +1,7 @@
 """A finished comparison's figures, as the rows of its CSV files."""
 
+import re
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from zoo.lab.comparison.schedule import Comparison
 from zoo.lab.comparison.trial import Trial
 from zoo.lab.comparison.variant import Variant
 from zoo.lab.statistics import Difference, paired_difference
+from zoo.registry import flatten
 from zoo.training.experiment import RULES, Settings, differences, is_code
 
 Result = dict[str, Any]
@@ -72,14 +75,21 @@ def _difference(variant: Variant, baseline: Variant, verdicts: int) -> Differenc
 
 
 def _changes(baseline: Variant, variant: Variant) -> str:
-    old, new = _settings(baseline), _settings(variant)
+    n_blocks = max(len(side.net["init_args"].get("blocks") or ()) for side in (baseline, variant))
+    old, new = _settings(baseline, n_blocks), _settings(variant, n_blocks)
     changed = [key for key in differences(old, new) if not is_code(key) and key != RULES]
     return "; ".join(f"{key}: {old.get(key)} -> {new.get(key)}" for key in changed)
 
 
-def _settings(variant: Variant) -> Settings:
-    trial = Trial(variant, 0, variant.doublings)
-    return trial.experiment.identity | trial.plan
+def _settings(variant: Variant, n_blocks: int) -> Settings:
+    """If either side has a pattern of blocks, both spell out that many, so that they compare block by block."""
+    trial, net = Trial(variant, 0, variant.doublings), variant.net["init_args"]
+    settings = trial.experiment.identity | trial.plan
+    if not (n_blocks and "block" in net):
+        return settings
+    blocks = list(islice(cycle(net.get("blocks") or [net["block"]]), n_blocks))
+    others = {key: value for key, value in settings.items() if not re.match(r"model\.net\.blocks?\b", key)}
+    return flatten({"model.net.blocks": blocks}) | others
 
 
 def _compute_to_match(row: Result, baselines: list[Variant], baseline_loss: float | None) -> Result:

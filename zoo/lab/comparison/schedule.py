@@ -1,6 +1,7 @@
 """The course of a comparison: time the variants, set their budgets, tune their rates, train every seed."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from zoo.lab.workers import Workers
 
 _SMALL_FLOPS_PER_STEP, _SMALL_PARAMETERS = 2e11, 5e7  # beyond these, one run makes good use of many cores
 _BUDGET_ROUNDS = 5  # of timing, when the runs' lengths depend on it
+_BUDGET_TOLERANCE = 0.05
 _USUAL_GRID = 5  # points that a search takes
 _START_SECONDS = 1.0  # of a run: building, saving, plotting
 
@@ -43,6 +45,8 @@ class Comparison:
             rounds = _BUDGET_ROUNDS if self.equal == "seconds" else 1
             time_steps(rung, self.assemble, self.workers, rounds, self.out / "timings.json")
         self._set_budgets()
+        for warning in self.missed_budgets():
+            print(warning)
         for variant in self.variants:
             variant.search = tuning.RateSearch() if self.tune else None
 
@@ -66,6 +70,17 @@ class Comparison:
             for variant in rung[1:] if self.equal else ():
                 own, base = (_step_cost(side, self.equal) for side in (variant, baseline))
                 variant.steps = max(1, round(baseline.steps * base / own)) if own and base else baseline.steps
+
+    def missed_budgets(self) -> Iterator[str]:
+        """Steps are whole, so a run of very few cannot cost what the baseline does."""
+        for baseline, *others in self.rungs if self.equal else ():
+            for variant in others:
+                own, base = (side.steps * (_step_cost(side, self.equal) or 0) for side in (variant, baseline))
+                if own and base and abs(own / base - 1) > _BUDGET_TOLERANCE:
+                    yield (
+                        f"The costs are not equal: in whole steps, {variant.name} costs {own / base:.2f} times "
+                        "the baseline. Raise trainer.max_steps."
+                    )
 
     def _seeds(self, variants: list[Variant]) -> list[Trial]:
         trials = [Trial(variant, seed, variant.doublings) for seed in range(self.seeds) for variant in variants]
@@ -111,7 +126,7 @@ class Comparison:
         def show(trial: Trial, outcome: Outcome) -> None:
             self.outcomes[trial.folder] = outcome
             done.append(trial)
-            line = f"[{len(done)}/{len(left)}] {trial}: "
+            line = f"[{'tuning ' * trial.is_tuning}{len(done)}/{len(left)}] {trial}: "
             line += f"val_bpb {outcome.score:.4f}" if outcome.rows else "diverged"
             if not trial.is_tuning and self.workers.count <= len(done) < len(left):
                 spent, total = (sum(_seconds(each.variant, validations=4) for each in part) for part in (done, left))
