@@ -6,32 +6,62 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import zoo
 from tests.helpers import ROOT, metrics
+from tests.io.test_remote_code import module_cache  # noqa: F401 (a fixture)
+from zoo.data import conversation_store
 from zoo.data.store import read_store
 from zoo.io import checkpoint
 
+VERSIONS = [str(version) for version in range(1, checkpoint.FORMAT + 1)]  # the second has experts and an objective
+RUNS = [*VERSIONS, "2-lora", "2-chat", "2-optimizer"]  # each was stopped at step 3 of 6
 
-@pytest.fixture(params=range(1, checkpoint.FORMAT + 1))
-def expected(request):
-    """A run that was stopped at step 3 of 6, with its corpus and token store, and what that release made of them."""
-    shutil.copytree(ROOT / f"tests/stored/{request.param}", ".", dirs_exist_ok=True)
+
+def unpack(sample):
+    """Copy a sample here, and return what the release that wrote it made of it."""
+    shutil.copytree(ROOT / "tests/stored" / sample, ".", dirs_exist_ok=True)
     return json.loads(Path("expected.json").read_text())
 
 
-def test_the_checkpoint_gives_the_same_logits(expected):
-    net, tokenizer = zoo.load("run/checkpoints/last.ckpt")
-    assert tokenizer.encode("the cat") == expected["ids"]
+def assert_logits(net, expected):
     assert net(torch.tensor([expected["ids"]]))[0, -1, :4].tolist() == pytest.approx(expected["logits"], abs=1e-5)
 
 
-def test_the_run_resumes_to_the_same_loss(expected, zoo_command):
+@pytest.mark.parametrize("sample", RUNS)
+def test_the_checkpoint_gives_the_same_logits(sample):
+    expected = unpack(sample)
+    net, tokenizer = zoo.load("run/checkpoints/last.ckpt")
+    assert tokenizer.encode("the cat") == expected["ids"]
+    assert_logits(net, expected)
+
+
+@pytest.mark.parametrize("sample", RUNS)
+def test_the_run_resumes_to_the_same_loss(sample, zoo_command):
+    expected = unpack(sample)
     assert "Resuming at step 3 of 6" in zoo_command("fit", "--config=run/config.yaml")
     assert [row["step"] for row in metrics("run")] == [1, 2, 3, 4, 5, 6]
     assert metrics("run")[-1]["val_loss"] == pytest.approx(expected["final_val_loss"], abs=5e-3)  # Muon may be in bf16
 
 
-def test_the_token_store_holds_the_text(expected):
+@pytest.mark.parametrize("sample", VERSIONS)
+def test_the_token_store_holds_the_text(sample):
+    unpack(sample)
     store = read_store(Path("store"))
     assert store.tokenizer.decode([*store.train.tokens, *store.val.tokens]) == Path("corpus.txt").read_text()
+
+
+def test_the_store_of_conversations_holds_the_answers():
+    unpack("2-chat")
+    _, tokenizer = zoo.load("run")
+    store = conversation_store.ConversationStore(None, tokenizer, **conversation_store._load(Path("store.npz")))
+    answers = [json.loads(line)["messages"][1]["content"] for line in Path("chats.jsonl").read_text().splitlines()]
+    assert tokenizer.decode(store.tokens[store.is_answer].tolist()).split("<|endoftext|>") == [*answers, ""]
+
+
+def test_an_export_with_remote_code_opens_in_transformers_and_here():
+    expected = unpack("2-remote-code")
+    model = AutoModelForCausalLM.from_pretrained("export", trust_remote_code=True)  # which registers its part
+    assert_logits(lambda tokens: model(tokens).logits, expected)
+    assert_logits(zoo.load("export")[0], expected)

@@ -1,0 +1,7 @@
+import zoo
+
+
+@zoo.register
+class SineOutput(zoo.MLP):
+    def forward(self, x):
+        return super().forward(x).sin()
