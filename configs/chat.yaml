@@ -7,6 +7,7 @@ model:
   warmup_steps: 3
   decay_share: 0.8
 data:
+  conversations: true  # so that a file in another form is refused, and not read as text
   seq_len: 256  # a conversation that is longer is left out, and reported
   global_batch_size: 2
 trainer:

@@ -183,6 +183,12 @@ def test_packed_conversations_score_as_they_do_alone():
     assert data.tokens_per_byte == 40 / 35
 
 
+def test_validation_is_not_padded_to_a_long_context():
+    data = TextData(write_chats(), seq_len=8192)
+    tokens, targets, _ = data.validation_batch(range(1))
+    assert tokens.size(1) < 100 and targets[0, -1] == ByteTokenizer.end_of_text
+
+
 def test_one_that_is_too_long_is_reported():
     rows = [{"messages": chat("a", "b" * length)} for length in (1, 99, 1, 80, 1)]
     data = opened(write_rows("a.jsonl", rows))

@@ -1,6 +1,7 @@
 import io
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import transformers
@@ -110,3 +111,18 @@ def test_from_a_text_file_to_a_toy_assistant(fit, zoo_command):
     prompt = tokenizer.apply_chat_template(chat("a"), add_generation_prompt=True, return_tensors="pt")
     ids = transformers.AutoModelForCausalLM.from_pretrained("out").generate(**prompt, max_new_tokens=8)
     assert tokenizer.decode(ids[0]) == "User:\na<|endoftext|>Assistant:\nyes<|endoftext|>"
+
+
+@pytest.mark.parametrize(("systems", "flag"), [(["Be Ann's."], """ '--system=Be Ann'"'"'s.'"""), (["a", "b"], "")])
+def test_the_next_command_has_the_system_prompt_that_all_rows_share(fit, systems, flag):
+    path = write_rows("rows.jsonl", [{"messages": chat("Hi", "Yo", system=system)} for system in systems * 10])
+    flags = ["--model.net.context_length=64", "--trainer.max_steps=1", "--trainer.num_sanity_val_steps=-1"]
+    output = fit("run", "--data.path", path, *flags)
+    assert f"Try next:   zoo chat run{flag}\n" in output and "Before training: val_loss 5." in output
+
+
+def test_the_chat_preset_refuses_a_table_that_holds_no_conversations(fit, zoo_command):
+    fit("base", "--trainer.max_steps=1")
+    Path("qa.csv").write_text("question,answer\n" + "Hi,Yo\n" * 50)
+    error = zoo_command("fit", "--config=chat.yaml", "--model.pretrained=base", "--data.path=qa.csv", status=1)
+    assert "prompt and completion" in error

@@ -11,6 +11,7 @@ import torch
 import yaml
 
 import zoo
+from tests.data.tokenizer_kinds import write_chats
 from tests.helpers import ROOT, sharpen
 from zoo.data.tokenizers import ByteTokenizer
 
@@ -90,6 +91,15 @@ def test_a_lora_run_scores_as_its_export_also_beyond_its_context(evaluate, fit, 
     few = evaluate("run", "choice", "--num_fewshot=1", "--limit=2")
     assert_equals_hf(few, "out", "choice", num_fewshot=1, limit=2)
     assert len(few["samples"]["choice"]) == 2 and len(list(Path("evals").iterdir())) == 2
+
+
+@harness
+def test_a_chat_model_is_asked_through_its_template_as_under_the_hf_model(evaluate, fit, zoo_command):
+    fit("run", "--data.path", write_chats(), "--model.net.context_length=400", "--trainer.max_steps=2")
+    zoo_command("export", "run", "out")
+    ours = evaluate("run", "choice,writing", "--apply_chat_template", "--system_instruction=Be brief.")
+    assert ours["samples"]["choice"][0]["arguments"][0][0].endswith("France is<|endoftext|>Assistant:\n")
+    assert_equals_hf(ours, "out", "choice,writing", apply_chat_template=True, system_instruction="Be brief.")
 
 
 @harness

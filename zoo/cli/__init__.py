@@ -12,7 +12,7 @@ from zoo.hardware import is_out_of_memory
 
 COMMANDS = {
     "fit": "Train a model, or resume its run.",
-    "validate": "Score a model on text.",
+    "validate": "Score a model on text or conversations.",
     "eval": "Score a model on tasks of lm-evaluation-harness.",
     "generate": "Continue a prompt.",
     "chat": "Talk to a model.",

@@ -3,15 +3,19 @@
 import json
 import re
 from argparse import Namespace
+from functools import partial
 from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from zoo.cli.arguments import SOURCE, Parser
 from zoo.cli.generation_flags import add_device_flags, open_model
 from zoo.errors import ZooError, locate, require_positive, require_within, suggest
 from zoo.files import write_text
+
+_HARNESS_OPTIONS = ("num_fewshot", "batch_size", "log_samples", "apply_chat_template", "system_instruction")
 
 
 def parser() -> Parser:
@@ -24,6 +28,8 @@ def parser() -> Parser:
     add("--include_path", metavar="FOLDER", help="a folder of your own tasks")
     add("--num_fewshot", type=int, metavar="N", help="examples ahead of each question; by default the task's own")
     add("--limit", type=float, metavar="N", help="the most documents per task or, below 1, their share")
+    add("--apply_chat_template", action="store_true", help="ask each question as a chat's turn, for instruct models")
+    add("--system_instruction", metavar="TEXT", help="goes ahead of each question; in a chat, as the system prompt")
     add("--batch_size", type=int, default=8, metavar="N", help="8 by default")
     add("--out", "--output_path", metavar="FILE", help="the JSON of the results; by default a new file in evals/")
     add("--log_samples", action="store_true", help="put every request and answer in the JSON too")
@@ -52,6 +58,7 @@ def main(argv: list[str]) -> None:
 
 def _evaluate(args: Namespace) -> dict[str, Any]:
     from lm_eval import simple_evaluate
+    from lm_eval.loggers.utils import get_commit_from_path
     from lm_eval.tasks import TaskManager
 
     from zoo.lab.evaluation import HarnessModel
@@ -69,9 +76,11 @@ def _evaluate(args: Namespace) -> dict[str, Any]:
             advice = suggest(name, manager.all_tasks, otherwise="See lm-eval ls tasks.")
             raise ZooError(f"There is no task {name}. {advice}")
     limit = args.limit if args.limit is None or args.limit < 1 else int(args.limit)
-    options = {name: getattr(args, name) for name in ("num_fewshot", "batch_size", "log_samples")}
+    options = {name: getattr(args, name) for name in _HARNESS_OPTIONS} | {"task_manager": manager, "limit": limit}
     try:
-        results = simple_evaluate(model, tasks=manager.match_tasks(names), task_manager=manager, limit=limit, **options)
+        # The harness's own look-up of the commit lets git print "fatal" outside a repository.
+        with patch("lm_eval.evaluator.get_git_commit_hash", partial(get_commit_from_path, Path.cwd())):
+            results = simple_evaluate(model, tasks=manager.match_tasks(names), **options)
     except (ZooError, MemoryError, RuntimeError):
         raise
     except Exception as error:  # a task's YAML, its templates and its data set fail in many ways

@@ -14,16 +14,15 @@ from zoo.training.fitting import Job
 
 
 def print_summary(job: Job, was_finished: bool, plugins: list[str]) -> None:
-    run, scored = job.run, [row for row in job.history.rows if "val_loss" in row]
-    is_complete = job.step >= run.max_steps
+    run, is_complete = job.run, job.step >= job.run.max_steps
     state = "This run is already finished" if was_finished else "Finished" if is_complete else "Stopped early"
-    print(f"\n{state} at step {job.step}" + (f": {figures(scored[-1])}" if scored else "."))
+    print(f"\n{state} at step {job.step}{_scores(job)}")
     if run.breaches:
         print(f"It trained despite a breach of {', '.join(run.breaches)}, so its scores may be too good.")
 
     prompt = "" if job.config["data"]["path"] else "def "  # the default corpus is Python
     saved = run.last if job.saves and run.last.exists() and not was_finished else run.start
-    chats = isinstance(job.data, TextData) and job.data.has_conversations
+    chats = job.data if isinstance(job.data, TextData) and job.data.has_conversations else None
     if not chats and (saved or not is_sharded(next(job.model.parameters()))):
         print(f"\nSample:\n{textwrap.indent(_sample(job, saved, prompt), '    ')}\n")
     if job.scratch:
@@ -31,8 +30,8 @@ def print_summary(job: Job, was_finished: bool, plugins: list[str]) -> None:
         return
     print(f"Run folder: {run.folder}")
     if saved:
+        command, last = ("chat", _system_flag(chats)) if chats else ("generate", ["--prompt", prompt or "The "])
         flags = [word for plugin in dict.fromkeys(plugins) for word in ("--plugin", plugin)]
-        command, last = ("chat", []) if chats else ("generate", ["--prompt", prompt or "The "])
         print(f"Try next:   {shlex.join(['zoo', command, str(run.folder), *flags, *last])}")
     if was_finished:
         advice = f"add --trainer.max_steps {2 * run.max_steps}" if is_complete else "leave out EarlyStopping"
@@ -40,6 +39,22 @@ def print_summary(job: Job, was_finished: bool, plugins: list[str]) -> None:
         print("To start afresh, name a new --trainer.default_root_dir or delete the folder.")
     elif saved and not job.finished:
         print("The same command goes on from here.")
+
+
+def _scores(job: Job) -> str:
+    scored = [row for row in job.history.rows if "val_loss" in row]
+    if not scored:
+        return "."
+    has_start = scored[0]["step"] == 0 < scored[-1]["step"]
+    return f": {figures(scored[-1])}" + (f"\nBefore training: {figures(scored[0])}" if has_start else "")
+
+
+def _system_flag(data: TextData) -> list[str]:
+    """A model that was always given one system prompt seems untrained without it."""
+    system = data.system_prompt()
+    if system and (len(system) > 200 or CONTROL_CHARACTER.search(system)):
+        system = "(the system prompt of your conversations)"
+    return [f"--system={system}"] if system else []
 
 
 def _sample(job: Job, saved: Path | None, prompt: str) -> str:

@@ -27,14 +27,25 @@ def add_generation_flags(parser: Parser) -> None:
     add("--seed", type=int, metavar="N", help="makes sampling repeatable")
     add("--stop", action="append", default=[], metavar="TEXT", help="end before this text; may be repeated")
     add("--special_tokens", action="store_true", help="read markers such as <|im_start|> in the prompt as tokens")
-    add("--stride", type=int, default=1, metavar="N", help="past the context, drop N tokens at once to keep the pace")
+    add(
+        "--stride",
+        type=int,
+        default=1,
+        metavar="N",
+        help="once the context is full, drop N tokens at a time; faster than 1",
+    )
     add("--compile", action="store_true", help="decode faster, after a wait for torch.compile")
     add_device_flags(parser)
 
 
 def add_device_flags(parser: Parser) -> None:
     add = parser.add_argument
-    add("--context_length", type=int, metavar="N", help="tokens read at once; more than its own if the positions allow")
+    add(
+        "--context_length",
+        type=int,
+        metavar="N",
+        help="the most tokens read at once, in place of the model's own limit",
+    )
     add("--device", metavar="D", help="cpu, cuda, cuda:1 or mps; by default the best present")
     add("--dtype", default="float32", metavar="T", help="float32 (the default), bfloat16, float16 or int8")
 

@@ -52,6 +52,10 @@ class ChatTemplate:
         messages = messages if special_tokens else self._quoted(messages)
         return self.tokenizer.encode_aliased(self._render(messages, None, add_generation_prompt=True))[0]
 
+    def prompt_text(self, messages: list[Message]) -> str:
+        """The text that asks for the assistant's next turn. It no longer tells a message's markers from tokens."""
+        return self._fill(messages, None, add_generation_prompt=True)
+
     def encode(self, messages: list[Message], tools: list[Any] | None = None) -> Encoded:
         messages, tools = self._quoted(messages), self._quoted(tools)
         text = self._render(messages, tools)
@@ -123,14 +127,16 @@ class ChatTemplate:
         return self.tokenizer.markers.quote(value) if isinstance(value, str) else value
 
     def _render(self, messages: list[Message], tools: Any, add_generation_prompt: bool = False) -> str:
+        return self.tokenizer.markers.as_tokens(self._fill(messages, tools, add_generation_prompt))
+
+    def _fill(self, messages: list[Message], tools: Any, add_generation_prompt: bool) -> str:
         template = self._templates["tool_use" if tools and "tool_use" in self._templates else "default"]
         try:
-            text = template.render(
+            return template.render(
                 self._variables, messages=messages, tools=tools, add_generation_prompt=add_generation_prompt
             )
         except Exception as error:  # a template is a program, and may fail in any way
             raise ZooError(f"The chat template refuses this conversation: {str(error).rstrip('.'):.200}.") from None
-        return self.tokenizer.markers.as_tokens(text)
 
 
 def for_conversations(tokenizer: Tokenizer, day: str | None = None) -> Tokenizer:

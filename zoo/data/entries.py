@@ -4,11 +4,12 @@ import math
 import re
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
 from zoo.data.conversation_store import ConversationStore, open_conversations, train_bpe_on_conversations
-from zoo.data.conversations import FORMS, as_conversations
+from zoo.data.conversations import FORMS, as_conversations, read
 from zoo.data.corpus import Corpus
 from zoo.data.store import TokenStore, open_store
 from zoo.data.token_files import holds_tokens, open_token_files
@@ -56,6 +57,13 @@ class Entry:
         if could_be_either and not holds_tokens(self.corpus) and as_conversations(self.corpus, is_wanted=True):
             return [f"The rows of {self.corpus} are conversations too. To train on those, set data.conversations true."]
         return []
+
+    def system_prompt(self) -> str | None:
+        """The one that the first conversations all have, if any."""
+        sample = islice(read(self.chats.sources, self.chats.column), 100) if self.chats else ()
+        firsts = {(one.messages[0]["role"], one.messages[0]["content"]) for one in sample}
+        role, content = firsts.pop() if len(firsts) == 1 else (None, None)
+        return content if role == "system" else None
 
     def options(self) -> dict[str, Any]:
         """What lists it again, from any folder."""

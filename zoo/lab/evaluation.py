@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,8 +14,10 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from zoo.components.roles import Decoder
+from zoo.data.chat_template import ChatTemplate, Message
 from zoo.data.tokenizers import Tokenizer, first_token
 from zoo.errors import ZooError, require_positive
+from zoo.hashing import fingerprint
 from zoo.inference.generation import new_tokens
 from zoo.inference.sampling import Sampler
 from zoo.models.gpt import GPT
@@ -44,6 +47,23 @@ class HarnessModel(TemplateLM):
     @property
     def prefix_token_id(self) -> int:
         return first_token(self._tokenizer)
+
+    def apply_chat_template(self, chat_history: list[Message], add_generation_prompt: bool = True) -> str:
+        """Without `add_generation_prompt`, the last message is an answer that the model is to go on with."""
+        if add_generation_prompt:
+            return self._template.prompt_text(chat_history)
+        return self._template.prompt_text(chat_history[:-1]) + chat_history[-1]["content"]
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        return self._template.sources["default"] if chat_template else None
+
+    @property
+    def tokenizer_name(self) -> str:
+        return fingerprint(self._tokenizer.describe())
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self._tokenizer)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         """With BOS, once, for a model that expects it."""

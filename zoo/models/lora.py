@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from zoo.components.roles import Block
-from zoo.errors import ZooError, require_choice, require_positive, require_within
+from zoo.errors import ZooError, require_choice, require_positive, require_within, suggest
 from zoo.kernels.linear import Linear
 from zoo.models.declarations import parameter_kinds
 from zoo.registry import is_built_in
@@ -58,8 +58,11 @@ class LoRA:
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "LoRA":
+        known = [field.name for field in fields(cls)]
         for name in options:
-            require_choice("An option of lora", name, [field.name for field in fields(cls)])
+            if name not in known:
+                advice = "Set scale, which is peft's lora_alpha / r." if "alpha" in name else suggest(name, known)
+                raise ZooError(f"lora has no option {name}. {advice}")
         try:
             return cls(**coerce_arguments(cls.__init__, options))
         except ZooError as error:

@@ -95,6 +95,11 @@ class TextData(BatchSource):
     def has_conversations(self) -> bool:
         return any(entry.chats for entry in self._entries)
 
+    def system_prompt(self) -> str | None:
+        """The one that the conversations share, if they do."""
+        prompts = {entry.system_prompt() for entry in self._entries if entry.chats}
+        return prompts.pop() if len(prompts) == 1 else None
+
     @property
     def store(self) -> Any:
         """The tokens of the first corpus."""

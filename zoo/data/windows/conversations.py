@@ -23,6 +23,8 @@ class ConversationWindows(Windows):
         self._too_long = np.flatnonzero(~fits)
         self._train, self._val = (numbers[fits[numbers]] for numbers in map(store.numbers, ("train", "val")))
         self._training, self._validation = (pack(one, self._lengths, seq_len) for one in (self._train, self._val))
+        # A few short conversations must not be padded to a context of thousands.
+        self._validation_length = max((int(self._lengths[window].sum()) for window in self._validation), default=1)
         self.n_training, self.n_validation = len(self._training), len(self._validation)
         # Scores compare only if they cover the same conversations.
         self.train_digest, self.val_digest = store.digest(store.numbers("train")), store.digest(self._val)
@@ -31,10 +33,11 @@ class ConversationWindows(Windows):
         self.tokens_per_byte = n_targets / n_bytes if n_bytes else None
 
     def training_batch(self, numbers: range, n_windows: int, seed: int) -> Batch:
-        return self._gather([self._training[window] for window in training_starts(numbers, n_windows, 1, seed)])
+        windows = [self._training[window] for window in training_starts(numbers, n_windows, 1, seed)]
+        return self._gather(windows, self.seq_len)
 
     def validation_batch(self, numbers: range) -> Batch:
-        return self._gather([self._validation[window] for window in numbers] or [[]])
+        return self._gather([self._validation[window] for window in numbers] or [[]], self._validation_length)
 
     def require_enough(self, training: bool) -> None:
         for split, kept in [("train", self._train), ("val", self._val)][not training :]:
@@ -48,7 +51,8 @@ class ConversationWindows(Windows):
 
     def notes(self) -> list[str]:
         corpus, total = self.store.corpus, len(self._lengths)
-        notes = [f"Read {total:,} conversations from {corpus.some(corpus.sources)}. Only the answers are scored."]
+        read = f"Read {total:,} conversations from {corpus.some(corpus.sources)}"
+        notes = [f"{read}; validation has {len(self._val):,}. Only the answers are scored."]
         if len(self._too_long):
             notes.append(
                 f"Left out as longer than data.seq_len ({self.seq_len}): {len(self._too_long):,} of {total:,} "
@@ -60,9 +64,9 @@ class ConversationWindows(Windows):
     def __str__(self) -> str:
         return f"{self.store.corpus}, {len(self._train):,} + {len(self._val):,} conversations"
 
-    def _gather(self, windows: list[list[int]]) -> Batch:
+    def _gather(self, windows: list[list[int]], length: int) -> Batch:
         """Each conversation is a document, and so is the padding after the last."""
-        store, shape = self.store, (len(windows), self.seq_len)
+        store, shape = self.store, (len(windows), length)
         tokens, targets, documents = (np.full(shape, value, np.int64) for value in (0, IGNORE, 0))
         for row, window in enumerate(windows):
             at = 0
