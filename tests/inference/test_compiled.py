@@ -1,5 +1,6 @@
 """Compiled decoding. Dynamo traces every case, but Inductor, which is slow, builds only one."""
 
+import copy
 import os
 import subprocess
 from functools import partial
@@ -19,7 +20,7 @@ from zoo.inference import compiled
 from zoo.inference.chat import Chat
 from zoo.io.export import export
 from zoo.io.families import FAMILIES
-from zoo.kernels import cuda_graphs
+from zoo.kernels import cuda_graphs, replay
 from zoo.kernels.int8 import quantise
 
 pytestmark = pytest.mark.filterwarnings("error:Decoding without compilation")
@@ -35,12 +36,8 @@ def small_steps(monkeypatch):
 
 @pytest.fixture
 def graphs(monkeypatch):
-    counter, original = CompileCounterWithBackend("eager"), torch.compile
-
-    def without_inductor(function, options=None, **more):
-        return original(function, backend=counter, **more)
-
-    monkeypatch.setattr(torch, "compile", without_inductor)
+    counter = CompileCounterWithBackend("eager")
+    monkeypatch.setattr(replay, "build_graph", counter)
     return counter
 
 
@@ -138,6 +135,55 @@ def test_a_decoder_without_a_cache_says_so():
         assert_same_text(Plain(257, 16, 2, 1, 8), count=3)
 
 
+@pytest.fixture
+def replays(monkeypatch, graphs):
+    """Counts the steps that were replayed. The cache is roomy enough for some to be."""
+    steps, original = [], replay.Replayed._replay
+    monkeypatch.setattr(fixed_cache, "ROOM", 32)
+    monkeypatch.setattr(replay.Replayed, "_replay", lambda self: steps.append(original(self)))
+    return steps
+
+
+@pytest.mark.parametrize("cls", [zoo.GPT, zoo.NGramGPT, zoo.LoopedGPT])
+def test_all_steps_but_the_first_two_are_replayed(cls, replays):
+    net = cls(257, 16, 2, 2, 32, block=partial(zoo.ConvDecoderBlock, attn=Mine), tie_head=False)
+    assert_same_text(sharpen(net), temperature=1.0, seed=1)
+    assert len(replays) == 12 - 3  # the first token comes with the prompt
+
+
+class CountsItsCalls(zoo.MLP):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * self.calls
+
+
+class KeepsItsInput(zoo.MLP):
+    previous = torch.zeros(())
+
+    def forward(self, x):
+        y, self.previous = super().forward(x + self.previous), x[:, -1:] * 3
+        return y
+
+
+class ReadsItsTokens(zoo.GPT):
+    def embed(self, tokens, context):
+        return super().embed(tokens, context) * (1 + tokens.tolist()[0][-1] % 3)
+
+
+@pytest.mark.parametrize("case", ["counter", "attribute", "values", "hook"])
+def test_a_step_that_depends_on_python_is_not_replayed(case, replays):
+    mlp = {"counter": CountsItsCalls, "attribute": KeepsItsInput}.get(case, zoo.MLP)
+    cls, seen = ReadsItsTokens if case == "values" else zoo.GPT, []
+    net = sharpen(cls(257, 16, 2, 1, 32, block=partial(zoo.TransformerDecoderBlock, mlp=mlp), tie_head=False))
+    if case == "hook":
+        net.norm.register_forward_hook(lambda *_: seen.append(1))
+    wanted = zoo.generate(copy.deepcopy(net), PROMPTS[:1], 6, temperature=0.0)
+    assert zoo.generate(net, PROMPTS[:1], 6, temperature=0.0, compile=True) == wanted
+    assert not replays and len(seen) == (12 if case == "hook" else 0)
+
+
 def test_a_recorded_step_needs_no_python(monkeypatch):
     """As in a CUDA graph, only the operators of one step are replayed, on the tensors that they had then."""
     recordings = []
@@ -147,7 +193,7 @@ def test_a_recorded_step_needs_no_python(monkeypatch):
         recordings.append(make_fx(lambda: step(), tracing_mode="fake", _allow_non_fake_inputs=True)())
         return first, recordings[-1]
 
-    monkeypatch.setattr(compiled, "_compile_layers", lambda net: None)
+    monkeypatch.setattr(compiled, "_layers", lambda net: [])
     monkeypatch.setattr(cuda_graphs, "is_enabled", lambda device: True)
     monkeypatch.setattr(cuda_graphs, "run_and_record", run_and_record)
     assert_same_text(model(1, attn=Mine), count=6)

@@ -4,7 +4,6 @@ import copy
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +12,7 @@ from zoo.components.cache import KVCache
 from zoo.components.experts import MixtureOfExperts
 from zoo.components.fixed_cache import FixedCache
 from zoo.components.roles import Block, Decoder, decodes_from_cache
-from zoo.kernels import cuda_graphs, tracing
-
-_MAX_GRAPHS = 256  # Dynamo counts those of all models and batch sizes together, and by default stops at 8
-_OPTIONS: dict[str, Any] = {"size_asserts": False}  # they repeat Dynamo's guards, in every layer of every step
+from zoo.kernels import cuda_graphs, replay, tracing
 
 
 class CompiledDecoder:
@@ -65,25 +61,35 @@ class CompiledDecoder:
 def _first_step(net: Decoder, tokens: Tensor, cache: FixedCache) -> tuple[Tensor, Callable[[], Tensor]]:
     """The logits of the first step on new buffers, and the function that takes the further ones."""
     for buffer in cache.buffers:
-        torch._dynamo.maybe_mark_dynamic(buffer, 2)  # one graph serves every capacity
-    step = partial(net, tokens, cache=cache)
-    with torch._dynamo.config.patch(recompile_limit=_MAX_GRAPHS):
+        tracing.mark_dynamic(buffer, 2)  # one graph serves every capacity
+    step: Callable[[], Tensor] = partial(net, tokens, cache=cache)
+    with tracing.allowing_many_graphs():
         if cuda_graphs.is_enabled(tokens.device):
             return cuda_graphs.run_and_record(step, tokens.device)
+        if tokens.is_cpu and _is_replayable(net):
+            step = replay.Replayed(step)
         return step(), step
+
+
+def _is_replayable(net: Decoder) -> bool:
+    """Whether a step runs no hook, and none of the user's code outside its compiled layers."""
+    has_hooks = any(module._forward_hooks or module._forward_pre_hooks for module in net.modules())
+    compiled = {module for layer in _layers(net) for module in layer.modules()}
+    others = [type(module).__module__ for module in net.modules() if module not in compiled]
+    return not has_hooks and all(name.startswith(("zoo.", "torch.")) for name in others)
 
 
 def _compiled_twin(net: Decoder) -> Decoder:
     """A model on the same weights, so that the caller's own stays uncompiled."""
     shared = {id(tensor): tensor for tensor in (*net.parameters(), *net.buffers())}
     twin = copy.deepcopy(net, shared)
-    _compile_layers(twin)
+    for layer in _layers(twin):
+        vars(layer)["forward"] = replay.compile_layer(layer.forward)
     return twin
 
 
-def _compile_layers(module: nn.Module) -> None:
+def _layers(module: nn.Module) -> list[nn.Module]:
+    """What is compiled: the outermost blocks, and linear layers outside them, such as the head."""
     if isinstance(module, Block | nn.Linear):
-        vars(module)["forward"] = torch.compile(module.forward, fullgraph=True, dynamic=False, options=_OPTIONS)
-    else:
-        for child in module.children():
-            _compile_layers(child)
+        return [module]
+    return list(dict.fromkeys(layer for child in module.children() for layer in _layers(child)))

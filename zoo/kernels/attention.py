@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zoo.kernels import short_attention
+from zoo.kernels import matvec, short_attention
 from zoo.kernels.masks import Mask
 from zoo.kernels.tracing import must_not_branch
 
@@ -48,6 +48,8 @@ def fused_attention(
         return short_attention.causal(q, k, v, scale)
     if q.size(3) != v.size(3) and is_long(q, k):
         return fused_attention(*fusable(q, k, v), mask, is_causal, scale_of(q, scale))[..., : v.size(3)]
+    if q.size(2) == 1 and not is_causal and matvec.is_decoding_on_cpu(q):
+        return matvec.one_query_attention(q, k, v, mask, scale_of(q, scale))
     grouped = k.size(1) != q.size(1)
     if grouped and not is_causal and q.size(2) == 1:  # as one head's queries, a group reads its keys once
         batch, heads, _, head_dim = q.shape

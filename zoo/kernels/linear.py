@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from zoo.hardware import cpu_name
-from zoo.kernels.matvec import matvec
+from zoo.kernels.matvec import is_decoding_on_cpu, matvec
 
 FAST_CPU = "AMD" in cpu_name() and torch.backends.mkldnn.is_available()
 _AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"  # without it, MKL's product of matrices is the faster
@@ -29,7 +29,7 @@ _SLICES = 16  # MKL keeps one matrix-vector product on one thread, but shares ou
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, equal to it up to rounding. `torch.backends.mkldnn.enabled = False` makes it `F.linear` itself."""
-    if torch.compiler.is_compiling() and _is_decoding_on_cpu(x, weight):
+    if is_decoding_on_cpu(x) and _is_one_token(x, weight):
         y = matvec(x, weight)
         return (y if bias is None else y + bias).to(x.dtype)
     if FAST_CPU and eager_on_cpu(x, weight, bias) and _suits_kernels(x, weight, bias):
@@ -72,15 +72,9 @@ def eager_on_cpu(x: Tensor, *others: Tensor | None) -> bool:
     return x.dtype in (torch.float32, torch.bfloat16)
 
 
-def _is_decoding_on_cpu(x: Tensor, weight: Tensor) -> bool:
-    """Whether compiled code multiplies a single token by ordinary weights."""
-    return (
-        not (torch.is_grad_enabled() or torch.compiler.is_exporting() or torch.is_autocast_enabled("cpu"))
-        and type(weight) in (Tensor, nn.Parameter)
-        and x.is_cpu
-        and x.dtype is weight.dtype
-        and x.shape == (1, 1, weight.size(-1))
-    )
+def _is_one_token(x: Tensor, weight: Tensor) -> bool:
+    """And whether the weights are ordinary ones of its dtype."""
+    return type(weight) in (Tensor, nn.Parameter) and x.dtype is weight.dtype and x.shape == (1, 1, weight.size(-1))
 
 
 def _suits_kernels(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

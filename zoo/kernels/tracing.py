@@ -26,6 +26,16 @@ def keep_graphs_whole_under_ddp() -> None:
     torch._dynamo.config.optimize_ddp = False
 
 
+def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
+    """Let one graph serve every size of this dimension."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def allowing_many_graphs() -> Any:
+    """A context. Dynamo counts a function's graphs for all models and batch sizes together, and stops at 8."""
+    return torch._dynamo.config.patch(recompile_limit=256)
+
+
 def must_not_branch() -> bool:
     """Whether an export, a trace or a `torch.func` transform needs one path for all sizes and values."""
     return torch.compiler.is_exporting() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()

@@ -1,0 +1,108 @@
+"""Replaying a step on the CPU without the model's Python, as a CUDA graph does on a GPU.
+
+Each block's weights push the interpreter out of the processor's cache, so entering 30 compiled blocks the usual way
+takes as long as their kernels do. A recording lists the step's operators and compiled graphs, with their tensors.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+_OPTIONS = {
+    "size_asserts": False,  # they repeat Dynamo's guards, in every layer of every step
+    "cpp.enable_floating_point_contract_flag": "fast",  # allows fused multiply-adds
+}
+_thread = threading.local()  # `calls` is the list that is being recorded
+
+
+def compile_layer(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`torch.compile` as one graph, which a recording takes as one call."""
+    compiled = torch.compile(forward, backend=_backend, fullgraph=True, dynamic=False)
+
+    def call(*args: Any, **kwargs: Any) -> Tensor:
+        with _disable_current_modes():  # Dynamo does not run under the recorder
+            return compiled(*args, **kwargs)
+
+    return call
+
+
+def build_graph(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    return torch._inductor.compile(graph, inputs, _OPTIONS)
+
+
+def _backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    built = build_graph(graph, inputs)
+    return lambda *args: _call_and_note(built, args, {})
+
+
+class _Call(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    outputs: list[Any]
+
+
+def _call_and_note(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    result = function(*args, **kwargs)
+    if (calls := getattr(_thread, "calls", None)) is not None:
+        calls.append(_Call(function, args, kwargs, _as_list(result)))
+    return result
+
+
+def _as_list(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, list | tuple) else [result]
+
+
+class _Recorder(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _call_and_note(func, args, kwargs or {})
+
+
+class Replayed:
+    """Takes a step as usual until two in a row make the same calls, and replays those from then on.
+
+    The step must read and write the same tensors each time. Its uncompiled code must not look at their values.
+    """
+
+    def __init__(self, step: Callable[[], Tensor]) -> None:
+        self.step, self.is_settled = step, False
+        self.calls: list[_Call] = []
+
+    def __call__(self) -> Tensor:
+        if self.is_settled:
+            self._replay()
+        else:
+            self._record()
+        return self.output
+
+    def _record(self) -> None:
+        before = self.calls
+        self.calls = _thread.calls = []
+        try:
+            with _Recorder():
+                self.output = self.step()
+        finally:
+            _thread.calls = None
+        self.is_settled = _outline(self.calls) == _outline(before)
+
+    def _replay(self) -> None:
+        for function, args, kwargs, outputs in self.calls:
+            for old, new in zip(outputs, _as_list(function(*args, **kwargs)), strict=True):
+                if isinstance(old, Tensor) and new is not old:
+                    old.set_(new)  # the later calls hold `old`
+
+
+def _outline(calls: list[_Call]) -> list[Any]:
+    """The calls with their arguments. A tensor is known by the call that made it or, if none did, by its identity."""
+    makers: dict[int, tuple[int, int]] = {}
+    outline = []
+    for number, (function, args, kwargs, outputs) in enumerate(calls):
+        leaves = tree_leaves((args, kwargs))
+        outline.append((function, [makers.get(id(x), id(x)) if isinstance(x, Tensor) else x for x in leaves]))
+        makers |= {id(output): (number, place) for place, output in enumerate(outputs)}
+    return outline
