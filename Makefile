@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/zoo fit --config tiny_gpt.yaml
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 # This goes last: the eval extra slows the start of every process, and so of the other tests.
 test-hub: .venv/installed-dev

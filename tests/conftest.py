@@ -8,7 +8,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 import pytest
 import torch
 
-from tests.helpers import TINY
+from tests.helpers import ROOT, TINY
 from zoo import registry
 from zoo.cli import main
 
@@ -24,6 +24,7 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
     """Each test has a folder, a token cache, a seed and a registry of its own."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ZOO_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT), str(ROOT / "tests/base_install")]))
     monkeypatch.setattr(sys, "path", list(sys.path))
     torch.manual_seed(0)
     parts = dict(registry.PARTS)

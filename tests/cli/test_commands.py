@@ -61,7 +61,7 @@ def test_light_commands_load_no_lightning(fit):
     fit("run", "--trainer.max_steps=1")
     commands = [["--help"], ["list"], ["generate", "run", "--max_new_tokens=2"]]
     code = f"import sys, zoo.cli; assert not any(map(zoo.cli.main, {commands})); print(*sys.modules)"
-    modules = set(finish(start(sys.executable, "-c", code)).split())
+    modules = set(finish(start(sys.executable, "-I", "-c", code)).split())  # -I leaves transformers in sight
     assert not modules & {"lightning", "jsonargparse", "torchmetrics", "transformers", "matplotlib", "torch._dynamo"}
 
 

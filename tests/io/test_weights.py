@@ -1,7 +1,6 @@
 """Dtypes, memory, shards and failures, in loading and in export."""
 
 import json
-import os
 import resource
 import signal
 import sys
@@ -16,7 +15,7 @@ import transformers
 from safetensors.torch import load_file
 
 import zoo
-from tests.helpers import ROOT, finish, sharpen, start
+from tests.helpers import finish, sharpen, start
 from tests.io.cases import tiny_config
 from tests.io.oracle import assert_same_logits, edit_config, open_export, save_random
 from zoo import registry
@@ -82,7 +81,7 @@ def test_loading_holds_the_weights_once():
     """The hard case: the file is twice the model's size, and one tensor is most of it."""
     export(llama(), ByteTokenizer(), "small")
     export(zoo.GPT(100_000, 320, 4, 2, 8, init="torch"), ByteTokenizer(), "large")
-    process = start(sys.executable, "-c", PEAK, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    process = start(sys.executable, "-c", PEAK)
     assert 0.9 < float(finish(process)) < 1.3
 
 

@@ -31,7 +31,7 @@ FSDP2 = ["--trainer.devices=2", "--trainer.strategy=fsdp2"]
 
 def launch(folder, *flags, **environment):
     command = [*ZOO, "fit", "--config=tiny.yaml", f"--trainer.default_root_dir={folder}", *flags]
-    return start(*command, env=os.environ | {"PYTHONPATH": str(ROOT)} | environment)
+    return start(*command, env=os.environ | environment)
 
 
 def test_one_run_moves_through_every_strategy(fit):

@@ -59,7 +59,7 @@ def test_masked_targets_give_the_same_steps_on_two_ranks():
         "torch.save(trained_on(masked_rows(), 2, accumulate_grad_batches=2, devices=2, use_distributed_sampler=True), "
         "f'rank{torch.distributed.get_rank()}.pt')"
     )
-    finish(start("env", f"PYTHONPATH={ROOT}", sys.executable, "ranks.py"))
+    finish(start(sys.executable, "ranks.py"))
     order = [torch.randperm(16, generator=torch.Generator().manual_seed(epoch)) for epoch in (0, 1)]  # the sampler's
     rows = TensorDataset(*masked_rows()[torch.cat(order)])
     torch.testing.assert_close(torch.load("rank0.pt"), trained_on(rows, 8))

@@ -1,7 +1,6 @@
 """The optimizer, the schedule and the objective as parts."""
 
 import math
-import os
 import sys
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,7 @@ import torch.nn.functional as F
 import yaml
 
 import zoo
-from tests.helpers import ROOT, assert_identical, callback, finish, metrics, saved, sharpen, start
+from tests.helpers import assert_identical, callback, finish, metrics, saved, sharpen, start
 from zoo import registry
 from zoo.components import head
 from zoo.optim.optimizers import make_optimizer
@@ -71,7 +70,7 @@ def on_two_ranks():
 def test_each_optimizers_state_moves_onto_shards():
     Path("ranks.py").write_text("from tests.training.test_recipe import on_two_ranks\non_two_ranks()")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    finish(start(*torchrun, "--nproc-per-node=2", "ranks.py", env=os.environ | {"PYTHONPATH": str(ROOT)}))
+    finish(start(*torchrun, "--nproc-per-node=2", "ranks.py"))
 
 
 def test_an_optimizer_gets_the_rate_the_decay_and_its_own_options():

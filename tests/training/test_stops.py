@@ -79,8 +79,7 @@ def test_two_devices_in_a_slurm_job_of_one_task(corpus, launcher):
     else:
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         command = ["--nproc-per-node=2", "-m", "zoo", "fit", "--config=tiny.yaml", *flags[:2]]
-        root = str(Path(zoo.__file__).parents[1])
-        assert "Finished" in finish(start(*torchrun, *command, env=os.environ | ONE_TASK | {"PYTHONPATH": root}))
+        assert "Finished" in finish(start(*torchrun, *command, env=os.environ | ONE_TASK))
     assert Path("draws1.txt").exists()
 
 
