@@ -22,7 +22,7 @@ rows = []
 if len(sys.argv) == 1:
     print("The presets are left out. For them, add DATA=tinyshakespeare.txt; see docs/performance.md.", file=sys.stderr)
 elif Path(sys.argv[1]).is_file():
-    print("Running the presets and their baseline, which takes about 20 minutes", file=sys.stderr)
+    print("Running the presets and their baseline, which takes about 35 minutes", file=sys.stderr)
     rows += presets.measure(sys.argv[1])
 else:
     sys.exit(f"{sys.argv[1]} does not exist.")

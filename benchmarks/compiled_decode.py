@@ -23,7 +23,7 @@ from benchmarks.decode import MODEL, NEW_TOKENS
 from benchmarks.table import Row, show
 from benchmarks.timing import python
 
-ROUNDS = 3
+ROUNDS = 5
 PROMPT = [504]  # "The": llama-bench reads no prompt
 LLAMA_FORMATS = {"float32": ["F32"], "bfloat16": ["F32", "BF16"], "int8": ["Q8_0"]}  # the fastest is the baseline
 
@@ -118,7 +118,7 @@ def first_call() -> list[Row]:
 
 def measure() -> list[Row]:
     logging.disable_progress_bar()
-    return (on_gpu() if torch.cuda.is_available() else on_cpu()) + first_call()
+    return on_gpu() if torch.cuda.is_available() else on_cpu() + first_call()
 
 
 if __name__ == "__main__":

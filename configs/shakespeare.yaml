@@ -1,4 +1,4 @@
-# The lowest loss on a megabyte of text in a few minutes on two CPU cores.
+# A low loss on a megabyte of text in a few minutes on two CPU cores.
 model:
   net:
     class_path: NGramGPT

@@ -8,7 +8,9 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+import zoo.training
 from tests.helpers import ROOT, finish, start
+from zoo import registry
 from zoo.cli.yaml_files import presets
 
 
@@ -34,3 +36,13 @@ def test_users_get_no_version_that_transformers_hides_from_the_tests():
     theirs = is_open_ended(requires("transformers"))
     assert "tokenizers" in ours.keys() & theirs.keys()
     assert [name for name in ours if ours[name] and not theirs.get(name, True)] == []
+
+
+def test_the_public_names_are_the_registered_parts_and_these():
+    """Every release must keep each of them working, so add one only on purpose."""
+    roles = "Attention Block Decoder FeedForward Norm Objective Positions Router Schedule Task"
+    others = "Batch Context KVCache attend check collect generate load look_back recur register"
+    parts = {name for name, cls in registry.PARTS.items() if cls.__module__.startswith("zoo.")}
+    parts -= set(registry.names(zoo.Task))  # `zoo probe` knows these by name
+    assert set(zoo.__all__) == parts | set(roles.split()) | set(others.split())
+    assert zoo.training.__all__ == ["FSDP2Strategy", "LanguageModel", "TextData", "fit"]

@@ -45,7 +45,7 @@ class Joined(nn.Module):
 
 
 def make_plain(hparams: MutableMapping[str, Any], **slots: Any) -> None:
-    """Turn hyperparameters into values that a checkpoint can hold, with each slot as a description."""
+    """Check the hyperparameters, and turn them into values that a checkpoint can hold: each slot as a description."""
     hparams.pop("_instantiator", None)  # a stock LightningCLI's, which would import what a checkpoint names
     hparams.pop("_class_path", None)
     hparams.update({name: plain(value) for name, value in hparams.items()})
