@@ -97,7 +97,7 @@ def test_every_preset_parses(zoo_command, preset):
 
 @pytest.mark.parametrize("preset", sorted(presets().keys() - {"chat.yaml", "finetune.yaml", "gpt2_124m.yaml"}))
 def test_the_small_presets_pass_every_check(zoo_command, preset):
-    assert zoo_command("check", "--config", preset).count("ok ") == 15
+    assert zoo_command("check", "--config", preset).count("ok ") == 16
 
 
 def test_later_settings_override_earlier_ones_and_keep_their_siblings(zoo_command):
@@ -128,7 +128,7 @@ def test_a_plugins_options_are_shown_and_type_checked(zoo_command, plugin):
 
 
 def test_a_plugin_is_checked_trained_and_needed_again(fit, zoo_command, plugin):
-    assert zoo_command("check", "MyMLP", MINE[0]).count("ok ") == 15
+    assert zoo_command("check", "MyMLP", MINE[0]).count("ok ") == 16
     assert "failed" in zoo_command("check", MINE[0], "MyMLP", "--model.net.block.mlp.peek=true", status=1)
     assert "changed when position 7 did" in fit("run", *MINE, "--model.net.block.mlp.peek=true", status=1)
     assert not Path("run").exists()

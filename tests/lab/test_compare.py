@@ -264,7 +264,7 @@ def test_runs_in_workers_equal_zoo_fit_and_an_edited_plugin_is_a_new_experiment(
     argv = ["compare", "tiny.yaml", "--vary=model.net.block.mlp=MLP,Sloped", "--plugin=sloped.py", "--seeds=1"]
     argv += ["--model.net.dropout=0.1", "--workers=2", "--out=out"]
     Path("sloped.py").write_text(PLUGIN.format(1))
-    assert "Of Sloped, only matrix products" in zoo_command(*argv)
+    assert "In Sloped, only matrix products" in zoo_command(*argv)
     assert float(column("difference")[1]) == 0 and Path("out/curves.png").read_bytes().startswith(b"\x89PNG")
     fit("alone", "--model.net.dropout=0.1")
     assert_identical("alone", "out/runs/variant1-seed0")
