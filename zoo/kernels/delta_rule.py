@@ -67,7 +67,8 @@ class _ChunkedDeltaRule(torch.autograd.Function):
             all_errors.append(error)
         states, errors = torch.stack(all_states), torch.stack(all_errors)
 
-        y = (scores @ errors).addcmul_(q @ states[:-1], decay.from_start)
+        # Not in place: compiled by torch 2.11, an output that was changed in place gets no gradient.
+        y = torch.addcmul(scores @ errors, q @ states[:-1], decay.from_start)
         ctx.save_for_backward(
             q, k, v, log_decay, beta, y, write, scores, inverse, k_start, write_end, states, errors, *decay
         )

@@ -60,7 +60,7 @@ class _ChunkedScan(torch.autograd.Function):
         states = torch.stack(all_states)
 
         read = _apart(c @ states[:-1].flatten(2, 3).mT, x)
-        y = (scores @ x).addcmul_(read, decay.from_start)
+        y = torch.addcmul(scores @ x, read, decay.from_start)  # not in place, as in the delta rule
         ctx.save_for_backward(x, b, c, log_decay, y, scores, x_end, states, *decay)
         return y, all_states[-1]
 

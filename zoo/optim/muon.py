@@ -41,8 +41,9 @@ class MuonAdamW(torch.optim.Optimizer):
         if group["weight_decay"]:
             torch._foreach_mul_(params, 1 - group["lr"] * group["weight_decay"])
 
-        directions = torch._foreach_lerp(grads, means, group["momentum"])  # Nesterov's momentum
-        for param, update in zip(params, self._updates(list(directions)), strict=True):
+        # Nesterov's momentum. `_foreach_lerp` cannot take sharded tensors in torch 2.11.
+        directions = [grad.lerp(mean, group["momentum"]) for grad, mean in zip(grads, means, strict=True)]
+        for param, update in zip(params, self._updates(directions), strict=True):
             rate = group["lr"] * max(1, param.size(-2) / param.size(-1)) ** 0.5
             local_tensor(param).sub_(update, alpha=rate)
 
