@@ -5,7 +5,8 @@ import importlib
 import os
 import sys
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from zoo.errors import Diverged, Interrupted, ZooError, suggest
 from zoo.hardware import is_out_of_memory
@@ -74,13 +75,20 @@ def _dispatch(command: str, *argv: str) -> None:
         command, argv = "completion", (*command.split("=")[1:], *argv)
     elif command not in COMMANDS:
         raise ZooError(f"There is no command {command}. {suggest(command, COMMANDS)}")
-    gc.disable()  # Lightning's imports make a million objects and no garbage
-    try:
+    with quick_imports():
         module = importlib.import_module(f"zoo.cli.{command}")
+    module.main([*argv])
+
+
+@contextmanager
+def quick_imports() -> Iterator[None]:
+    """Keep the garbage collector from Lightning's imports, which make a million objects and no garbage."""
+    gc.disable()
+    try:
+        yield
     finally:
         gc.freeze()
         gc.enable()
-    module.main([*argv])
 
 
 def _end(message: str, status: int, on_all_ranks: bool) -> int:

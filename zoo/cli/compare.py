@@ -3,6 +3,7 @@
 from argparse import Namespace
 from pathlib import Path
 
+from zoo.cli import quick_imports
 from zoo.cli.arguments import Parser
 from zoo.errors import ZooError, require_positive
 from zoo.files import claimed
@@ -36,9 +37,10 @@ def main(argv: list[str]) -> None:
 
 def _compare(configs: list[str], shared: list[str], args: Namespace) -> None:
     # These take seconds to import, which the workers' server now spends on its own imports.
-    from zoo.cli.variants import assemble_run, candidates, prepare_rungs
-    from zoo.lab.comparison.report import write_report
-    from zoo.lab.comparison.schedule import Comparison, choose_workers
+    with quick_imports():
+        from zoo.cli.variants import assemble_run, candidates, prepare_rungs
+        from zoo.lab.comparison.report import write_report
+        from zoo.lab.comparison.schedule import Comparison, choose_workers
 
     given = list(candidates(configs, args.vary, shared))
     if len(given) < 2:

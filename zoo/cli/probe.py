@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from zoo.cli import quick_imports
 from zoo.cli.arguments import Parser
 from zoo.cli.settings import split_values, typed
 from zoo.errors import ZooError, require_positive, require_within
@@ -50,9 +51,10 @@ def _rates(listed: str) -> list[float]:
 
 def _probe(configs: list[str], shared: list[str], args: Namespace) -> None:
     # These take seconds to import, which the workers' server now spends on its own imports.
-    from zoo.cli.probe_trials import plan
-    from zoo.lab.probes.report import accuracies, write_report
-    from zoo.lab.probes.trial import Outcome, Trial, run
+    with quick_imports():
+        from zoo.cli.probe_trials import plan
+        from zoo.lab.probes.report import accuracies, write_report
+        from zoo.lab.probes.trial import Outcome, Trial, run
 
     def show(trial: Trial, outcome: Outcome) -> None:
         scores = ", long ".join(filter(None, accuracies(asdict(outcome))))

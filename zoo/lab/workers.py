@@ -36,7 +36,7 @@ _SECONDS_TO_SAVE = 30  # for a job whose command was killed
 def preload(*modules: str) -> None:
     """Start the server, which imports these in the background. Call this before the first job."""
     if _CAN_FORK:
-        _CONTEXT.set_forkserver_preload([__name__, *modules])
+        _CONTEXT.set_forkserver_preload(["zoo.lab.worker_server", __name__, *modules])
         # The server inherits this, so Ctrl-C does not break its imports.
         handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
         forkserver.ensure_running()
@@ -161,6 +161,7 @@ def _stop(running: dict[Connection, _Running]) -> None:
 def _work(function: Callable[[J], R], job: J, environment: dict[str, str], threads: int, pipe: Connection) -> None:
     """The life of a worker."""
     gc.freeze()  # collecting would touch, and so copy, all that the server imported
+    gc.enable()
     os.environ.clear()
     os.environ.update(environment)
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
