@@ -73,9 +73,10 @@ def plot(results: dict[str, list[Result]]) -> None:
     for name, runs in results.items():
         seconds, losses = np.mean([run.curve for run in runs], 0).T
         axes.plot(seconds + mean(run.seconds for run in runs) - seconds[-1], losses, "o-", markersize=4, label=name)
-    for loss, text in ((1.88, "nanoGPT on a CPU, as published"), (1.4697, "nanoGPT on an A100, as published")):
+    for loss, device, indent in ((1.88, "a CPU", 0.4), (1.4697, "an A100", 0.02)):
+        label = f"nanoGPT on {device}, as published"
         axes.axhline(loss, color="grey", linestyle=":")
-        axes.text(0.4, loss + 0.01, text, color="grey", fontsize=8, transform=axes.get_yaxis_transform())
+        axes.text(indent, loss + 0.01, label, color="grey", fontsize=8, transform=axes.get_yaxis_transform())
     axes.set_xticks(ticks := [5, 10, 20, 50, 100, 200], map(str, ticks))
     axes.set_title("Tiny Shakespeare")
     axes.legend()
