@@ -1,4 +1,4 @@
-# A lower loss than shakespeare.yaml in less time: short convolutions, and one layer of attention.
+# Beats shakespeare.yaml on Tiny Shakespeare, in less time: short convolutions, and one layer of attention.
 model:
   net:
     class_path: NGramGPT
@@ -24,12 +24,12 @@ model:
   lr: 0.006
   muon_lr: 0.02
   embedding_lr: 0.03
-  weight_decay: 0.15  # the run reads a megabyte of text between two and three times
+  weight_decay: 0.15  # the run reads a megabyte of text about three times
   momentum: 0.9
   warmup_steps: 0
   decay_share: 0.8
 data:
   global_batch_size: 4
 trainer:
-  max_steps: 1200
-  val_check_interval: 400
+  max_steps: 1350
+  val_check_interval: 450
