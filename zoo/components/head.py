@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from zoo.kernels.linear import Linear
 from zoo.kernels.loss import IGNORE, ChunkedLoss, summed_cross_entropy
+from zoo.kernels.tracing import is_exporting
 
 _CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**28}  # a GPU needs large chunks to stay busy
 
@@ -46,7 +47,7 @@ class Head(Linear):
         return torch.stack([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks]).sum(0)
 
     def _chunk_rows(self, x: Tensor) -> int:
-        if torch.compiler.is_exporting():  # whose graph must hold for any length
+        if is_exporting():  # whose graph must hold for any length
             return x.size(0) * x.size(1)
         return max(1, _CHUNK_LOGITS.get(x.device.type, 2**26) // self.out_features)
 

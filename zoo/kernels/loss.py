@@ -26,7 +26,8 @@ class ChunkedLoss(torch.autograd.Function):
         for chunk, wanted, chunk_grad in zip(x.split(rows), targets.split(rows), x_grad.split(rows), strict=True):
             scores = linear(chunk, weight).float()
             torch.log_softmax(scores, 1, out=scores)  # all in place: many large temporaries would fragment the heap
-            total += F.nll_loss(scores, wanted, ignore_index=IGNORE, reduction="sum")
+            # Not `+=`: compiled by torch 2.11, an output that was changed in place gets no gradient.
+            total = total + F.nll_loss(scores, wanted, ignore_index=IGNORE, reduction="sum")
             counts = (wanted != IGNORE).float()[:, None]
             grad = scores.exp_().mul_(counts).scatter_add_(1, wanted.clamp(min=0)[:, None], -counts).to(x.dtype)
             chunk_grad.copy_(grad @ weight)

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from zoo.kernels.tracing import is_exporting
+
 _STREAMS = 8  # a core reads memory about 1.4 times as fast from this many places at once as from one
 
 
@@ -19,7 +21,7 @@ def is_decoding_on_cpu(x: Tensor) -> bool:
     """Whether this is compiled inference on a CPU, which the functions here are for."""
     if not (torch.compiler.is_compiling() and x.is_cpu):
         return False
-    return not (torch.is_grad_enabled() or torch.compiler.is_exporting() or torch.is_autocast_enabled("cpu"))
+    return not (torch.is_grad_enabled() or is_exporting() or torch.is_autocast_enabled("cpu"))
 
 
 def one_query_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:

@@ -36,9 +36,14 @@ def allowing_many_graphs() -> Any:
     return torch._dynamo.config.patch(recompile_limit=256)
 
 
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting`, which in torch 2.11 is true under `torch.compile` as well."""
+    return torch.compiler._is_exporting_flag
+
+
 def must_not_branch() -> bool:
     """Whether an export, a trace or a `torch.func` transform needs one path for all sizes and values."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+    return is_exporting() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
 
 
 def has_values(tensor: torch.Tensor) -> bool:
