@@ -37,7 +37,7 @@ def allowing_many_graphs() -> Any:
 
 
 def is_exporting() -> bool:
-    """`torch.compiler.is_exporting`, which in torch 2.11 is true under `torch.compile` as well."""
+    """Whether `torch.export` is tracing. torch 2.11's own function also says so under `torch.compile`."""
     return torch.compiler._is_exporting_flag
 
 

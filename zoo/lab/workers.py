@@ -161,7 +161,7 @@ def _stop(running: dict[Connection, _Running]) -> None:
 def _work(function: Callable[[J], R], job: J, environment: dict[str, str], threads: int, pipe: Connection) -> None:
     """The life of a worker."""
     gc.freeze()  # collecting would touch, and so copy, all that the server imported
-    gc.enable()
+    gc.enable()  # worker_server.py turned it off
     os.environ.clear()
     os.environ.update(environment)
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
