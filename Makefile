@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all test-hub lint bench gpu
+.PHONY: demo test test-all test-hub test-newest lint bench gpu
 
 demo: .venv/installed
 	$(BIN)/zoo fit --config tiny_gpt.yaml
@@ -17,6 +17,12 @@ test-all: test
 test-hub: .venv/installed-dev
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[eval,bench]'
 	$(BIN)/pytest -m 'hub or harness'
+
+# Both tiers on the newest versions that pyproject.toml allows, in a venv of their own. torch's takes several GB.
+test-newest:
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install --quiet --upgrade --upgrade-strategy eager -e '.[dev]'
+	.venv-newest/bin/pytest -n 2 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
