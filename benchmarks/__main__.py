@@ -1,4 +1,4 @@
-"""Every CPU benchmark of speed in one table: `make bench DATA=tinyshakespeare.txt`."""
+"""The CPU benchmarks of speed, one after another: `make bench DATA=tinyshakespeare.txt`."""
 
 import sys
 from pathlib import Path
@@ -20,18 +20,14 @@ from benchmarks import (
 )
 from benchmarks.table import show
 
-rows = []
-if len(sys.argv) == 1:
-    print("The presets are left out. For them, add DATA=tinyshakespeare.txt; see docs/performance.md.", file=sys.stderr)
-elif Path(sys.argv[1]).is_file():
-    print("Running the presets and their baseline, which takes about 35 minutes", file=sys.stderr)
-    rows += presets.measure(sys.argv[1])
+text = sys.argv[1] if len(sys.argv) > 1 else None
+if text and not Path(text).is_file():
+    sys.exit(f"{text} does not exist.")
+if text:
+    show(presets.measure(text, picture="docs/time-to-loss.png"))
 else:
-    sys.exit(f"{sys.argv[1]} does not exist.")
+    print("The presets are left out. For them, add DATA=tinyshakespeare.txt; see docs/performance.md.\n")
 decoding = (decode, compiled_decode, compiled_experts, whisper)
-for benchmark in (block, mixers, *decoding, overhead, lora, long_context, loss_memory, startup):
-    print(f"Running {benchmark.__name__}", file=sys.stderr)
-    rows += benchmark.measure()
-print("Running benchmarks.compare, which takes about 6 minutes", file=sys.stderr)
-rows += compare.measure(*sys.argv[1:2])
-show(rows)
+for benchmark in (overhead, startup, block, mixers, *decoding, lora, long_context, loss_memory):
+    show(benchmark.measure())
+show(compare.measure(text))

@@ -1,11 +1,8 @@
-"""Time to a loss: the presets against nanoGPT's CPU recipe, each as a whole process that starts with no token store.
+"""Time to a loss: the presets against nanoGPT's CPU recipe, each as a whole process that starts with no token store."""
 
-python -m benchmarks.presets TINY_SHAKESPEARE.txt
-"""
-
+import argparse
 import csv
 import os
-import sys
 import tempfile
 from pathlib import Path
 from statistics import mean
@@ -17,10 +14,11 @@ from matplotlib.figure import Figure
 
 from benchmarks.table import Row, show
 from benchmarks.timing import python
+from zoo.hardware import cpu_name
 from zoo.training import TextData
 
-PRESETS = ("speedrun", "tiny_gpt", "shakespeare", "shakespeare_hybrid", "modern")
-PLOT = Path("docs/time-to-loss.png")
+BASELINE = "nanoGPT's CPU recipe"
+PRESETS = ("speedrun.yaml", "tiny_gpt.yaml", "shakespeare.yaml", "shakespeare_hybrid.yaml", "modern.yaml")
 
 
 class Result(NamedTuple):
@@ -42,7 +40,7 @@ def run_baseline(path: str | None) -> Result:
 
 def run_preset(name: str, path: str | None, seed: int) -> Result:
     with tempfile.TemporaryDirectory() as scratch:
-        flags = [f"--config={name}.yaml", f"--seed_everything={seed}", f"--trainer.default_root_dir={scratch}/run"]
+        flags = [f"--config={name}", f"--seed_everything={seed}", f"--trainer.default_root_dir={scratch}/run"]
         flags += [f"--data.path={path}"] if path else []
         with mock.patch.dict(os.environ, ZOO_CACHE=f"{scratch}/cache"):
             seconds, _ = python("-m", "zoo", "fit", "--trainer.accelerator=cpu", *flags)
@@ -51,22 +49,17 @@ def run_preset(name: str, path: str | None, seed: int) -> Result:
     return Result(seconds, [(float(row["seconds"]), float(row["val_loss"])) for row in scored])
 
 
-def race(corpus: str, path: str | None, seeds: int) -> tuple[list[Row], dict[str, list[Result]]]:
-    """The baseline runs before and after the presets, and N is the mean of the two."""
-    before = run_baseline(path)
-    rounds = [[run_preset(name, path, seed) for name in PRESETS] for seed in range(seeds)]
-    results = {f"{name}.yaml": list(runs) for name, runs in zip(PRESETS, zip(*rounds, strict=True), strict=True)}
-    baselines = [before, run_baseline(path)]
-    unit, rows = mean(run.seconds for run in baselines), []
-    for name, runs in results.items():
-        seconds, loss = mean(run.seconds for run in runs), mean(run.loss for run in runs)
-        ratio = f"{seconds / unit:.2f} N" + (f", {unit / seconds:.1f}x" if seconds < unit else "")
-        ours, theirs = f"{loss:.4f} in {seconds:.1f} s", f"{before.loss:.4f} in {unit:.1f} s"
-        rows.append(Row(f"{corpus}: {name}", ours, theirs, ratio))
-    return rows, {"nanoGPT's CPU recipe": baselines} | results
+def race(path: str | None, seeds: int) -> dict[str, list[Result]]:
+    """The baseline runs before and after the presets, so that a drift in the machine's speed hits both alike."""
+    results: dict[str, list[Result]] = {BASELINE: [run_baseline(path)]}
+    for seed in range(seeds):
+        for name in PRESETS:
+            results.setdefault(name, []).append(run_preset(name, path, seed))
+    results[BASELINE].append(run_baseline(path))
+    return results
 
 
-def plot(results: dict[str, list[Result]]) -> None:
+def plot(results: dict[str, list[Result]], picture: str) -> None:
     """Each curve is shifted to end when its process does, so start-up and validation count against all its points."""
     figure = Figure(figsize=(7.5, 4.2), layout="constrained")
     axes = figure.add_subplot(xscale="log", xlabel="seconds, whole process", ylabel="validation loss (nats per byte)")
@@ -77,17 +70,32 @@ def plot(results: dict[str, list[Result]]) -> None:
         label = f"nanoGPT on {device}, as published"
         axes.axhline(loss, color="grey", linestyle=":")
         axes.text(indent, loss + 0.01, label, color="grey", fontsize=8, transform=axes.get_yaxis_transform())
-    axes.set_xticks(ticks := [5, 10, 20, 50, 100, 200], map(str, ticks))
-    axes.set_title("Tiny Shakespeare")
+    axes.set_xticks(ticks := [5, 10, 20, 50, 100, 200, 500], map(str, ticks))
+    axes.set_title(f"Tiny Shakespeare, on two cores of {cpu_name()}")
     axes.legend()
-    figure.savefig(PLOT)
+    figure.savefig(picture)
 
 
-def measure(shakespeare: str) -> list[Row]:
-    rows, results = race("Tiny Shakespeare", shakespeare, seeds=3)
-    plot(results)
-    return rows + race("Standard library", None, seeds=1)[0]
+def measure(path: str | None, seeds: int = 1, picture: str | None = None) -> list[Row]:
+    """N is the baseline's mean time."""
+    results = race(path, seeds)
+    if picture:
+        plot(results, picture)
+    means = {
+        name: (mean(run.loss for run in runs), mean(run.seconds for run in runs)) for name, runs in results.items()
+    }
+    plain_loss, unit = means.pop(BASELINE)
+    rows = []
+    for name, (loss, seconds) in means.items():
+        ratio = f"{seconds / unit:.2f} N" + (f", {unit / seconds:.1f}x" if seconds < unit else "")
+        rows.append(Row(name, f"{loss:.4f} in {seconds:.1f} s", f"{plain_loss:.4f} in {unit:.1f} s", ratio))
+    return rows
 
 
 if __name__ == "__main__":
-    show(measure(sys.argv[1]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", nargs="?", help="by default the standard library's source")
+    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--plot", help="a picture to write; its published losses are those on Tiny Shakespeare")
+    args = parser.parse_args()
+    show(measure(args.text, args.seeds, args.plot))

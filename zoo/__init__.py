@@ -31,9 +31,14 @@ from zoo.components.experts import (
     UngatedMixtureOfExperts,
 )
 from zoo.components.feedforward import MLP, GatedMLP, SwiGLU
-from zoo.components.gemma4_block import Gemma4DecoderBlock
+from zoo.components.gemma4 import (
+    Gemma4DecoderBlock,
+    NormedMixtureOfExperts,
+    NormedSoftmaxRouter,
+    SharedKVAttention,
+    ValueNormAttention,
+)
 from zoo.components.latent_attention import LatentAttention
-from zoo.components.normed_experts import NormedMixtureOfExperts, NormedSoftmaxRouter
 from zoo.components.norms import LayerNorm, RMSNorm, ZeroCenteredRMSNorm
 from zoo.components.positions import (
     ALiBiPositions,
@@ -50,7 +55,6 @@ from zoo.components.recur import look_back, recur
 from zoo.components.recurrent import GatedDeltaNet, GatedShortConv, KimiDeltaAttention, Mamba2
 from zoo.components.roles import Attention, Block, Decoder, FeedForward, MemoryAttention, Norm, Positions
 from zoo.components.routers import Router, SigmoidRouter, SoftmaxRouter
-from zoo.components.shared_attention import SharedKVAttention, ValueNormAttention
 from zoo.components.sparse_attention import Indexer, SparseLatentAttention
 from zoo.components.terms import collect
 from zoo.deferred import defer_weights

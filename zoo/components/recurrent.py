@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from zoo.components.attention import default_head_dim
 from zoo.components.context import Context
 from zoo.components.norms import RMSNorm
 from zoo.components.recur import convolve, recur
@@ -134,7 +135,7 @@ class GatedDeltaNet(Attention):
         self.n_value_heads = n_value_heads or self.n_key_heads
         if self.n_value_heads % self.n_key_heads:
             raise ZooError(f"n_value_heads ({n_value_heads}) must be a multiple of n_key_heads ({self.n_key_heads}).")
-        self.key_dim = key_dim or _default_key_dim(d_model, n_heads)
+        self.key_dim = key_dim or default_head_dim(d_model, n_heads)
         self.value_dim = value_dim or self.key_dim
         self.max_beta = 2 if negative_eigenvalues else 1
 
@@ -203,7 +204,7 @@ class KimiDeltaAttention(Attention):
     ) -> None:
         super().__init__()
         require_positive(n_key_heads=n_key_heads, key_dim=key_dim)
-        self.n_key_heads, self.key_dim = n_key_heads or n_heads, key_dim or _default_key_dim(d_model, n_heads)
+        self.n_key_heads, self.key_dim = n_key_heads or n_heads, key_dim or default_head_dim(d_model, n_heads)
 
         d_keys = self.n_key_heads * self.key_dim
         self.in_proj = Linear(d_model, 3 * d_keys, bias=False)  # q, k, v
@@ -299,12 +300,6 @@ class Decay(nn.Module):
         step = F.softplus(_widen(x) + self.step_bias)
         log_rate = self.log_rate if self.channels == 1 else self.log_rate.repeat_interleave(self.channels)
         return -_widen(log_rate).exp() * step, step
-
-
-def _default_key_dim(d_model: int, n_heads: int) -> int:
-    if d_model % n_heads:
-        raise ZooError(f"d_model ({d_model}) must be a multiple of n_heads ({n_heads}), unless key_dim is set.")
-    return d_model // n_heads
 
 
 def _low_rank(d_in: int, rank: int, d_out: int) -> nn.Sequential:

@@ -8,11 +8,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from zoo.components.gemma4_block import Gemma4DecoderBlock
-from zoo.components.normed_experts import NormedMixtureOfExperts, NormedSoftmaxRouter
+from zoo.components.gemma4 import (
+    Gemma4DecoderBlock,
+    NormedMixtureOfExperts,
+    NormedSoftmaxRouter,
+    SharedKVAttention,
+    ValueNormAttention,
+)
 from zoo.components.positions import ProportionalRotaryPositions
 from zoo.components.roles import AttentionSlot, FeedForwardSlot, PositionsSlot
-from zoo.components.shared_attention import SharedKVAttention, ValueNormAttention
 from zoo.errors import ZooError
 from zoo.io.families import gemma2, llama, mixtral, rotary
 from zoo.io.families.family import (
