@@ -1,4 +1,4 @@
-"""The user's own code that a class or function reaches: its hash, and the files that hold it."""
+"""The user's own code that a class or function depends on: its hash, and the files that hold it."""
 
 import ast
 import importlib
@@ -20,11 +20,11 @@ from zoo.hashing import fingerprint
 
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_CHANGING = ("append", "extend", "insert", "add", "update", "setdefault", "pop", "clear", "remove")
+_MUTATING_METHODS = ("append", "extend", "insert", "add", "update", "setdefault", "pop", "clear", "remove")
 
 
 def is_users(value: Any, package: str = "") -> bool:
-    """Whether a module, class or function lies outside zoo and the installed libraries, or else within `package`."""
+    """Whether a module, class or function is the user's: outside zoo and the installed libraries, or in `package`."""
     module = value if isinstance(value, ModuleType) else sys.modules.get(getattr(value, "__module__", None) or "")
     name, file = getattr(module, "__name__", "__main__").partition(".")[0], getattr(module, "__file__", None)
     if name in ("zoo", "torch", *sys.builtin_module_names):
@@ -41,16 +41,16 @@ def code_hash(code: Callable[..., Any]) -> str:
 
 
 def values_read_by(code: Callable[..., Any]) -> dict[str, Any]:
-    """What the code reads of global objects and class attributes, such as `args.lr`, by those expressions.
+    """The global values and class attributes that the code reads, keyed by expressions such as `args.lr`.
 
-    `code_hash` has only the statements that made them. Whatever the code itself changes is state, and is left out.
+    `code_hash` covers only the statements that made them. A value that the code itself changes is left out.
     """
     walk = _Walk(code)
     return {path: value for path, value in walk.values.items() if not walk.changed & set(re.findall(r"\w+", path))}
 
 
 def code_files(classes_or_functions: Iterable[Callable[..., Any]]) -> dict[str, Path]:
-    """The user's files that these reach, and those that they import, by the relative names that make a copy importable.
+    """The user's files that these depend on or import, keyed by the relative names under which a copy imports.
 
     Installed packages are left out, and so is code that has no file, as in a notebook.
     """
@@ -108,7 +108,7 @@ class _Walk:
                 self.visit(name, parameter.default, None)  # as in `lambda x, k=k: k * x`
 
     def visit(self, name: str, value: Any, scope: dict[str, Any] | None) -> None:
-        """Take in what `name` stands for in a module's `scope`."""
+        """Record the value that `name` has in a module's `scope`, and follow it."""
         if _is_constant(value):
             self.pieces.add(f"{name} = {value!r}")
         elif id(value) not in self.seen and not isinstance(value, ModuleType):
@@ -122,7 +122,7 @@ class _Walk:
                     self.visit(f"{name}({key})", item, None)
             elif is_users(type(value), self.package):
                 self.visit(name, type(value), None)
-            if scope is not None:  # a list or an object may change as it is used, so the statement that made it counts
+            if scope is not None:  # a list or an object may change in use, so hash the statement that made it
                 for statement in _statements_binding(name, scope):
                     self._code(statement, scope)
 
@@ -149,7 +149,7 @@ class _Walk:
             with suppress(ValueError):  # a cell that is still empty
                 scope[name] = cell.cell_contents
         if (tree := _parse(function)) is not None:
-            is_inline = function is self.root and code.co_name == "<lambda>"  # the rest of its line is not its own
+            is_inline = function is self.root and code.co_name == "<lambda>"  # its source is its whole line
             for part in [node for node in ast.walk(tree) if isinstance(node, ast.Lambda)] if is_inline else [tree]:
                 self._code(part, scope)
             return
@@ -175,9 +175,9 @@ class _Walk:
         within_longer = set[ast.AST]()  # `args` within `args.lr`
         for node in nodes:  # outer ones first
             if isinstance(node, ast.Attribute | ast.Subscript):
-                is_changed = not isinstance(node.ctx, ast.Load) or getattr(node, "attr", None) in _CHANGING
-                if is_changed and not ast.unparse(node).startswith("self."):
-                    target = node if isinstance(node, ast.Attribute) and node.attr not in _CHANGING else node.value
+                mutates = getattr(node, "attr", None) in _MUTATING_METHODS
+                if (mutates or not isinstance(node.ctx, ast.Load)) and not ast.unparse(node).startswith("self."):
+                    target = node if isinstance(node, ast.Attribute) and not mutates else node.value
                     self.changed.add(ast.unparse(target).rpartition(".")[2])
             with suppress(LookupError, AttributeError, TypeError):
                 value = _evaluated(node, scope)

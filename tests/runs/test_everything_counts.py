@@ -17,6 +17,7 @@ import zoo
 from tests.helpers import Crash, saved, snapshot
 from zoo import registry
 from zoo.errors import ZooError
+from zoo.io import checkpoint
 from zoo.runs.contents import Contents
 from zoo.runs.identity import Sketch
 from zoo.training import LanguageModel, TextData
@@ -147,6 +148,35 @@ def test_the_global_values_that_the_code_reads_count(corpus, monkeypatch):
     second = train(None, Scripted(small()))
     monkeypatch.setattr(Scripted, "factor", 3.0)
     assert len({first, second, train(None, Scripted(small()))}) == 3
+
+
+NORM = 1.0
+
+
+class RenormaliseToGlobal(Callback):
+    def on_train_batch_end(self, trainer, model, *_):
+        weight = model.net.embedding.weight.data
+        weight *= NORM / weight.norm(dim=1, keepdim=True)
+
+
+def test_a_constant_that_a_callback_reads_counts_also_within_one_process(corpus, monkeypatch):
+    first = train(small(), callbacks=RenormaliseToGlobal())
+    monkeypatch.setitem(globals(), "NORM", 2.0)  # as in a notebook's next cell
+    assert train(small(), callbacks=RenormaliseToGlobal()) != first
+
+
+def test_planning_opens_a_checkpoint_again_only_if_it_was_replaced(corpus, monkeypatch):
+    def job():
+        return Job(LanguageModel(small()), TextData(corpus), default_root_dir="run", **QUICK | {"max_steps": 3})
+
+    train(small(), default_root_dir="run")
+    reads, read = [], checkpoint.read
+    monkeypatch.setattr(checkpoint, "read", lambda path, **options: reads.append(path) or read(path, **options))
+    first, second = job(), job()
+    first.train()
+    assert len(reads) == 2 and first.step == 3
+    second.train()
+    assert second.was_finished
 
 
 def test_a_finished_run_does_not_grow_from_another_draw(corpus):

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from torchmetrics import MinkowskiDistance
 
 import zoo
+from benchmarks import stress
 from tests.helpers import ROOT, ZOO, Observer, assert_identical, assert_same_curve, finish, metrics, saved, start
 from zoo.errors import Interrupted, ZooError
 from zoo.training import LanguageModel
@@ -62,6 +63,12 @@ def test_it_gets_the_run_folder(own, zoo_command):
     assert "load_from_checkpoint" in zoo_command("generate", "run", status=1)
     model = sys.modules["own_module"].Classifier.load_from_checkpoint("run/checkpoints/last.ckpt")
     torch.testing.assert_close(model.state_dict(), saved("run")["state_dict"])
+
+
+def test_runs_shows_the_settings_that_differ_without_the_hashes_that_follow(own, zoo_command):
+    own("runs/a", "--trainer.max_steps=1")
+    own("runs/b", "--trainer.max_steps=1", "--model.n_layers=1", "--seed_everything=1")
+    assert set(zoo_command("runs", "--csv").splitlines()[0].split(",")[6:]) == {"model.n_layers", "seed_everything"}
 
 
 def test_its_options_are_documented_and_checked(own, zoo_command):
@@ -219,6 +226,14 @@ def test_each_epoch_has_every_example_once_in_a_new_order_and_steps_the_schedule
     train("run", LOADERS["shuffled"](), max_steps=12, callbacks=Seen())
     assert sorted(seen[:22]) == sorted(seen[22:]) == list(range(22)) and seen[:22] != seen[22:]
     assert [row["lr"] for row in metrics("run")] == [0.01] * 6 + [0.005] * 6
+
+
+def test_a_distributed_sampler_is_refused_also_inside_a_batch_sampler():
+    sampler = torch.utils.data.DistributedSampler(Noisy(), num_replicas=2, rank=0)
+    batches = torch.utils.data.BatchSampler(sampler, 4, drop_last=False)
+    for options in ({"sampler": sampler}, {"sampler": sampler, "batch_size": None}, {"batch_sampler": batches}):
+        with pytest.raises(ZooError, match="Leave the DistributedSampler out"):
+            train("run", DataLoader(Noisy(), **options))
 
 
 def test_the_number_of_workers_changes_nothing():
@@ -388,3 +403,8 @@ def test_a_module_of_the_users_trains_on_text_and_takes_classes(zoo_command, cor
     zoo_command(*flags, "--model.rate=5e-1", "--trainer.default_root_dir=run", "--data.micro_batch_size=4")
     assert metrics("run")[-1]["train_loss"] < 2.5 and metrics("run")[-1]["lr"] == 0.5
     assert "already finished" in zoo_command("fit", "--config=run/config.yaml")
+
+
+@pytest.mark.slow
+def test_it_survives_the_stress_script():
+    assert stress.survives(kills=3, devices=1, folder=Path("stress"), own_module=True)

@@ -60,7 +60,7 @@ def _settings(record: Settings) -> Settings:
 
 
 def _differing_keys(records: list[Settings]) -> list[str]:
-    """Each run is set against the first, and against the one before it."""
+    """The settings in which a run differs from the first run, or from the one before it."""
     keys: dict[str, None] = {}
     for before, record in itertools.pairwise(records):
         for other in (records[0], before):

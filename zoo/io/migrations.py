@@ -14,13 +14,13 @@ _UNRECORDED += ["data.path (all of its ids)"]
 
 
 def upgrade_checkpoint(saved: Stored) -> Stored:
-    """Changes it in place, once."""
+    """Upgrade a checkpoint in place. One that has the key "code" is already current."""
     version, run = saved.get("zoo_format", 2), saved.get("run", {})
     if "code" in saved:
         return saved
     code = {key.split()[0]: value for key, value in run.get("identity", {}).items() if key.endswith(" (its code)")}
     saved.setdefault("users_parts", list(code))
-    saved["code"] = code if _rules(run) == 2 else {}  # the first release hashed code otherwise
+    saved["code"] = code if _rules(run) == 2 else {}  # the first release hashed code differently
     if "optimizer_states" in saved:
         saved["optimizer_states"] = list(map(_upgrade_optimizer_state, saved["optimizer_states"]))
     if run:
@@ -62,7 +62,7 @@ def upgrade_config(config: Stored) -> None:
 
 
 def _rules(record: Stored) -> int:
-    """A run of format 2 may have begun under the first release, and kept its identity."""
+    """The version of `identity.RULES`. It is 1 also in a format 2 record whose run began under the first release."""
     return record.get("identity", {}).get("(the version of these rules)", 1)
 
 

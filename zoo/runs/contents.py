@@ -1,7 +1,6 @@
-"""Hashes of what Python objects hold, which are the same in every process."""
+"""Hashes of the contents of Python objects. Equal contents give the same hash in every process."""
 
 import argparse
-import functools
 import hashlib
 import inspect
 import json
@@ -11,6 +10,7 @@ import os
 import random
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
+from functools import partial
 from pathlib import Path, PurePath
 from types import ModuleType
 from typing import Any
@@ -55,20 +55,20 @@ def is_plain(value: Any) -> bool:
 
 
 class Contents:
-    """Hashes objects by all that they reach, and notes the user's classes and functions on the way.
+    """Hashes an object and everything that it refers to, and collects the user's classes and functions in `code`.
 
-    An object with a method `identity()` counts by what that returns. With `reads_files`, a path counts by the bytes
-    of its file or folder, so that data may be moved but not changed.
+    An object with a method `identity()` is hashed by what that returns. With `reads_files`, a path is hashed by the
+    bytes of its file or folder, so that data may be moved but not changed.
     """
 
     def __init__(self, reads_files: bool = False, ignored: tuple[type, ...] = ()) -> None:
         self.reads_files, self.ignored = reads_files, ignored
-        self.code: set[Callable[..., Any]] = set()
-        self.counted_elsewhere: set[int] = set()  # the ids of objects to pass over
+        self.code: dict[Callable[..., Any], str] = {}  # with their hashes: a data set may have a million of one class
+        self.counted_elsewhere: set[int] = set()  # the ids of objects to skip
         self._file_hashes: dict[Path, bytes] = {}
 
     def summary(self, value: Any) -> Any:
-        """A short value itself, so that messages can show it. Of anything else, the hash."""
+        """The value itself if it is short and plain, so that messages can show it. Otherwise its hash."""
         value = self._as_path(value)
         is_short = is_plain(value) and len(str(value)) <= 80
         return json.loads(json.dumps(value)) if is_short and not self._names_files(value) else self.hash(value)
@@ -85,12 +85,12 @@ class Contents:
                 digest.update(f"again {seen[id(item)][0]},".encode())
             else:
                 seen[id(item)] = len(seen), item  # kept alive, so that no other object gets its id
-                label, *parts = self._open(item)
+                label, *parts = self._label_and_parts(item)
                 digest.update(f"{label}/{len(parts)},".encode())
                 queue += parts
         return digest.hexdigest()[:16]
 
-    def _open(self, value: Any) -> Iterator[Any]:
+    def _label_and_parts(self, value: Any) -> Iterator[Any]:
         """A label for an object, and then the objects in it."""
         kind = type(value)
         if isinstance(value, self.ignored + _WITHOUT_CONTENT + _GENERATORS) or id(value) in self.counted_elsewhere:
@@ -103,10 +103,12 @@ class Contents:
                 yield value.tolist()
             else:
                 yield hashlib.sha256(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data).hexdigest()
-        elif isinstance(value, np.random.Generator):  # a seed from the system has 128 bits
+        elif isinstance(value, np.random.Generator):  # ignore a seed that came from the system, which has 128 bits
             seed = getattr(value.bit_generator.seed_seq, "entropy", None)
             yield from ("generator", None if isinstance(seed, int) and seed >= 2**64 else seed)
-        elif hasattr(kind, "backend_tokenizer"):  # one of transformers', which keeps the options of its latest call
+        elif hasattr(
+            kind, "backend_tokenizer"
+        ):  # a transformers tokenizer; each call changes its padding and truncation
             yield from (
                 value.padding_side,
                 json.loads(value.backend_tokenizer.to_str()) | {"padding": 0, "truncation": 0},
@@ -116,7 +118,7 @@ class Contents:
         elif inspect.isclass(value) or inspect.isroutine(value):
             yield self._name(value)
             yield from _captured_by(value)
-        elif isinstance(value, functools.partial):
+        elif isinstance(value, partial):
             yield from ("partial", value.func, value.args, value.keywords)
         elif callable(getattr(kind, "identity", None)):
             yield from (self._name(kind), value.identity())
@@ -140,9 +142,11 @@ class Contents:
         return Path(setting) if self.reads_files and isinstance(setting, str) and _is_data(setting) else setting
 
     def _names_files(self, value: Any) -> bool:
-        """A string within a list or mapping counts only as a file with a suffix, since it may be a word of a text."""
-        if not self.reads_files or isinstance(value, str):
-            return self.reads_files and "." in value and len(value) < 1024 and os.path.isfile(value)  # noqa: PTH113
+        """A string in a list may be a word of a text, so it is taken for a path only if it names a file with a dot."""
+        if not self.reads_files:
+            return False
+        if isinstance(value, str):
+            return "." in value and len(value) < 1024 and os.path.isfile(value)  # noqa: PTH113
         if isinstance(value, list | tuple):
             return any(map(self._names_files, value))
         return isinstance(value, PurePath) and _is_data(value)
@@ -163,12 +167,10 @@ class Contents:
     def _name(self, code: Callable[..., Any]) -> str:
         code = getattr(code, "__func__", code)
         if (inspect.isclass(code) or inspect.isfunction(code)) and is_users(code):
-            self.code.add(code)
-            return _code_hash(code)
+            if code not in self.code:
+                self.code[code] = code_hash(code)
+            return self.code[code]
         return getattr(code, "__qualname__", type(code).__name__)
-
-
-_code_hash: Any = functools.lru_cache(maxsize=256)(code_hash)  # a data set may hold a million objects of one class
 
 
 def _captured_by(code: Any) -> Iterator[Any]:

@@ -1,12 +1,16 @@
-"""A run and the record that its folder keeps of it. docs/formats.md describes the files."""
+"""A run, and the record that its folder keeps of it. docs/formats.md describes the files."""
 
+import platform
+import subprocess
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from zoo.errors import ZooError
-from zoo.files import read_json, write_json
+from zoo.files import atomic, read_json, write_json
 from zoo.io import checkpoint
 from zoo.io.migrations import upgrade_record
 from zoo.runs.identity import RunIdentity, Settings
@@ -26,9 +30,9 @@ class Run:
     folder: Path
     identity: RunIdentity
     max_steps: int
-    notes: list[str] = field(default_factory=list)  # what the user should know of the plan
+    notes: list[str] = field(default_factory=list)  # printed before training starts
 
-    # What run.json holds besides
+    # The rest of run.json
     step: int = 0
     state: str = "unfinished"  # or finished, stopped early, diverged
     parent: Settings | None = None  # for a fork: the checkpoint, its step, and a hash of its run's identity
@@ -38,13 +42,13 @@ class Run:
     template_date: str | None = None  # the date that a chat template prints
     loggers: list[list[Any]] = field(default_factory=list)  # each logger's class, and its name for this run
 
-    # The checkpoint that training goes on from, and what that holds
+    # The checkpoint that training resumes from, and what it holds
     checkpoint: Path | None = None
     history: History = field(default_factory=History)
     layers: LayerHistory = field(default_factory=LayerHistory)
     position: Settings = field(default_factory=dict)  # in the data: seed, epoch, examples in it, tokens in all
     callback_states: Settings = field(default_factory=dict)
-    changes: list[str] = field(default_factory=list)  # the settings in which this run departs from the checkpoint's
+    changes: list[str] = field(default_factory=list)  # the settings in which this run differs from the checkpoint
 
     @property
     def last(self) -> Path:
@@ -68,6 +72,17 @@ class Run:
         if self.layers.rows:
             self.layers.plot(self.folder / "layers.png")
         self.history.plot(self.folder / "loss.png")
+
+    def record_start(self, hardware: str, code: dict[str, Path]) -> None:
+        """Add this start or resume to run.json, and copy the user's files into `code/` under the given names."""
+        packages = {"zoo": "decoder-zoo", "torch": "torch", "lightning": "lightning"}
+        versions = {"python": platform.python_version()} | {name: version(wheel) for name, wheel in packages.items()}
+        start = {"date": datetime.now(UTC).isoformat(timespec="seconds"), "step": self.step, "versions": versions}
+        self.starts = [*self.starts, start | {"hardware": hardware, "git_commit": _git_commit()}]
+        self.write_record()
+        for name, source in code.items():
+            with atomic(self.folder / "code" / name) as partial:
+                partial.write_bytes(source.read_bytes())
 
     def write_record(self) -> None:
         saved = bool(checkpoint.candidates(self.folder))
@@ -94,7 +109,7 @@ def read_record(folder: Path) -> Settings:
 
 
 def stored_record(folder: Path) -> Settings:
-    """What a folder says of its run: in run.json or, if that is lost, in a checkpoint."""
+    """A folder's record, from run.json or else from a checkpoint. It is empty if neither can be read."""
     with suppress(ZooError, OSError):
         if record := read_record(folder):
             return record
@@ -105,7 +120,7 @@ def stored_record(folder: Path) -> Settings:
 
 
 def worse_than_best(folder: Path, parent: Settings | None) -> str | None:
-    """A sentence, if a run's last validation is clearly worse than that of its best.ckpt."""
+    """A message for the user, if a run's last validation is clearly worse than that of its best.ckpt."""
     history = History.read(folder)
     best, last = history.best(parent["step"] if parent else -1), history.last("val_loss")
     if not (best and last and (folder / BEST).exists()):
@@ -116,3 +131,12 @@ def worse_than_best(folder: Path, parent: Settings | None) -> str | None:
         f"The last validation loss, {last['val_loss']:.4g}, is clearly worse than the best, "
         f"{best['val_loss']:.4g} at step {best['step']}."
     )
+
+
+def _git_commit() -> str | None:
+    """The commit of the working directory, with `-dirty` if tracked files have changed since."""
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.strip()
+    except (OSError, subprocess.SubprocessError):
+        return None

@@ -19,15 +19,16 @@ RULES = 4  # raise it when a release changes what the same settings compute; `co
 DRAWN = "model (its starting weights)"
 PRETRAINED = "model.pretrained (its weights)"
 PARENT = "ckpt_path (the run that it was forked from)"
-LIBRARY_ATTRIBUTE = "(library attribute)"  # these come and go with a library's versions
+LIBRARY_ATTRIBUTE = "(library attribute)"  # ends a key that another version of that library may not have
+MODULES = "model (its modules)"
 
-_FEW_VALUES = 16  # of a smaller tensor, statistics say nothing
-_SIGNS = 256
+_FEW_VALUES = 16  # the statistics of a smaller tensor say nothing
+_SIGNS = 256  # how many values of a tensor a sketch samples
 
 
 @dataclass(frozen=True)
 class RunIdentity:
-    """All that decides a run's weights, apart from its length, under the keys that users know."""
+    """Everything that decides a run's weights, apart from its length. Messages show its keys to the user."""
 
     values: Settings
     optional: set[str] = field(default_factory=set)  # options at their defaults, which an older record may lack
@@ -45,8 +46,8 @@ class RunIdentity:
         missing = [key for key in self.values if key not in record["identity"]]
         return [key for key in missing if any(fnmatchcase(key, pattern) for pattern in patterns)]
 
-    def starting_as(self, record: Settings, *keys: str) -> Self:
-        """This identity, with a stored run's values for these keys."""
+    def with_stored(self, record: Settings, *keys: str) -> Self:
+        """A copy of this identity that has a stored run's values for these keys."""
         stored = record["identity"]
         values = {key: value for key, value in self.values.items() if key not in keys}
         values |= {key: stored[key] for key in keys if key in stored}
@@ -89,7 +90,7 @@ class Sketch(NamedTuple):
         return cls(tensor_hash(tensor), len(values), mean.item(), std.item(), f"{signs:x}")
 
     def is_drawn_like(self, other: Self) -> bool:
-        """Each bound is six standard errors wide."""
+        """Whether both could be draws from one distribution. Each bound is six standard errors wide."""
         if self.size != other.size:
             return False
         if self.size < _FEW_VALUES:
@@ -106,7 +107,7 @@ class Sketch(NamedTuple):
 
 
 def differences(old: Settings, new: Settings) -> list[str]:
-    """The keys whose values differ. Of two different parts, only the options that both have count."""
+    """The keys whose values differ. Where a part's class differs, options that only one class has are left out."""
     keys = [key for key in old | new if old.get(key) != new.get(key) or _holds(old, key) != _holds(new, key)]
 
     def follows_from_others(key: str) -> bool:
@@ -116,14 +117,15 @@ def differences(old: Settings, new: Settings) -> list[str]:
 
 
 def causes(keys: list[str]) -> list[str]:
-    """The keys worth showing. Another width or seed also changes attributes and starting weights."""
+    """The changed keys that are worth showing, without those that a changed setting, seed or class explains."""
     settings = [key for key in keys if key != DRAWN and not key.endswith("attribute)")]
-    is_explained = any(key.startswith(("model.", "data.", "seed")) or is_code(key) for key in settings)
-    return settings if is_explained else [key for key in keys if key != DRAWN] or keys
-
-
-def is_text(key: str) -> bool:
-    return key.endswith("(its text)")
+    if not any(key.startswith(("model.", "data.", "seed")) or is_code(key) for key in settings):
+        return [key for key in keys if key != DRAWN] or keys
+    if any(key.startswith("model.") for key in settings):
+        settings = [key for key in settings if key != MODULES]
+    if any(key.startswith(("data.", "seed")) for key in settings):  # a seed decides a random split
+        settings = [key for key in settings if not key.endswith(" set)")]
+    return settings
 
 
 def is_code(key: str) -> bool:

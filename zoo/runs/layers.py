@@ -1,4 +1,4 @@
-"""A run's figures for each layer: layers.csv and layers.png."""
+"""A run's statistics for each layer: layers.csv and layers.png."""
 
 import math
 from pathlib import Path
@@ -23,7 +23,7 @@ class LayerHistory(History):
     whole_numbers = ("step", "layer")
 
     def plot(self, path: Path) -> None:
-        """A panel for each figure, with a line for each layer."""
+        """A panel for each statistic, with a line for each layer."""
         from matplotlib import colormaps
         from matplotlib.figure import Figure
         from matplotlib.ticker import LogLocator, MaxNLocator
@@ -41,7 +41,7 @@ class LayerHistory(History):
                 axes.set_yscale("log", nonpositive="mask")
                 axes.yaxis.set_major_locator(LogLocator(numticks=6))
                 axes.minorticks_off()
-            axes.yaxis.set_major_formatter("{x:.3g}")  # typeset powers take longer than a short run's steps
+            axes.yaxis.set_major_formatter("{x:.3g}")  # matplotlib is slow to typeset powers of ten
             for layer in layers:
                 rows = [row for row in self.rows if row["layer"] == layer]
                 values = [row.get(name, math.nan) for row in rows]

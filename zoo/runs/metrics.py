@@ -1,4 +1,4 @@
-"""A run's rows of figures: metrics.csv and loss.png."""
+"""A run's logged values: metrics.csv and loss.png."""
 
 import csv
 import io
@@ -17,7 +17,7 @@ COLUMNS = ("step", "tokens", "seconds", "train_loss", "grad_norm", "lr", "tokens
 
 
 class History:
-    """Finished rows. A name that no earlier row has becomes a new column."""
+    """The rows of a CSV file. A name that no earlier row has becomes a new column."""
 
     file_name = "metrics.csv"
     first_columns: tuple[str, ...] = COLUMNS
@@ -47,7 +47,7 @@ class History:
         return "".join(self._lines)
 
     def last(self, name: str) -> Row | None:
-        """The latest row that has this figure."""
+        """The latest row that has this column."""
         return next((row for row in reversed(self.rows) if name in row), None)
 
     def best(self, after_step: int = -1) -> Row | None:

@@ -13,13 +13,13 @@ from zoo.hashing import fingerprint
 from zoo.io import checkpoint
 from zoo.runs.contents import tensor_hash
 from zoo.runs.folder import ELSEWHERE, Run, read_record, stored_record
-from zoo.runs.identity import DRAWN, PARENT, PRETRAINED, RunIdentity, Settings, Sketch, causes, is_code, is_text
+from zoo.runs.identity import DRAWN, MODULES, PARENT, PRETRAINED, RunIdentity, Settings, Sketch, causes, is_code
 from zoo.runs.layers import LayerHistory
 from zoo.runs.metrics import History
 
 _DEFAULT_NAME = re.compile(r".*-[0-9a-f]{10}(-\d+)?")
 # A fork keeps whatever gives the weights and the optimizer's state their meaning.
-_KEPT_BY_FORKS = ["model.class_path", "model.net*", "model.lora*", "model (its modules)", "model (its frozen weights)"]
+_KEPT_BY_FORKS = ["model.class_path", "model.net*", "model.lora*", MODULES, "model (its frozen weights)"]
 _KEPT_BY_FORKS += ["model.optimizer", "data.tokenizer*"]
 _FREE_IN_FORKS = ["model.net.context_length", "*.dropout"]
 
@@ -32,8 +32,8 @@ class OtherExperiment(ZooError):
 class Planner:
     """Plans a run without writing anything.
 
-    The run goes into `folder`; else beside `ckpt_path`; else into `home`, the folder of its config, if that holds it;
-    else under `runs/`, with a name that begins with `name`.
+    The run's folder is the first of these: `folder`; the run folder of `ckpt_path`; `home`, which is the folder of its
+    config, if that holds the same experiment; a folder under `runs/` whose name begins with `name`.
     """
 
     identity: RunIdentity
@@ -44,22 +44,24 @@ class Planner:
     home: str | Path | None = None
 
     def __post_init__(self) -> None:
-        self.as_built = self.identity.draws
-        self.damaged: set[Path] = set()  # planning reads no tensor, so it must be told of damage to those
+        self.damaged: set[Path] = set()  # planning reads no tensors, so the caller adds checkpoints with damaged ones
+        self._built_weights = self.identity.draws
+        self._opened: dict[tuple[Path, int, int], checkpoint.Checkpoint] = {}  # by path, inode and time
 
     def plan(self, found: Path | None = None) -> Run:
-        """`found` is the folder of an earlier plan, which this one keeps."""
+        """With `found`, the folder that an earlier plan chose, no other folder is considered."""
         given = None if self.ckpt_path in (None, "last") else local_path(str(self.ckpt_path))
         saved = self._read(given) if given and given.exists() else None
-        if saved:  # the weights come from it, so those that the model was built with play no part
+        if saved:  # its weights replace those that the model was built with
             keys = [DRAWN] if PRETRAINED in self.identity.values else [DRAWN, PRETRAINED]
-            self.identity = self.identity.starting_as(saved["run"], *keys)
-        run = Run(found, self.identity, self.max_steps) if found else self._find_folder(given)
+            self.identity = self.identity.with_stored(saved["run"], *keys)
+        folder = found or self._named_folder(given)
+        run = Run(folder, self.identity, self.max_steps) if folder else self._default_folder()
         record = read_record(run.folder)
-        # A run that failed before it first logged leaves nothing to protect, so the mended command may take its folder.
+        # A run that failed before it first logged has nothing to lose, so a corrected command may reuse its folder.
         has_trained = record and (record["saved"] or History.read(run.folder).last("seconds"))
         damaged = self._resume_from_folder(run, record, given)
-        if given and not _is_used_up(given, run):
+        if given and not _has_moved_past(run, given):
             self._start_from(run, saved or self._read(given), may_fork=bool(self.folder) and not run.checkpoint)
 
         if not run.checkpoint:
@@ -82,24 +84,30 @@ class Planner:
 
     @contextmanager
     def claim(self, run: Run) -> Iterator[Run]:
-        """Hold a planned run's folder against other runs. Yields a new plan, since one may have used it meanwhile."""
+        """Lock a planned run's folder. Yields a new plan, since another run may have used the folder meanwhile."""
         with claimed(run.folder, f"Another run is using {run.folder}. Wait for it, or {ELSEWHERE}."):
             current = self.plan(run.folder)
             if not current.checkpoint:
                 current.notes = run.notes
             yield current
 
-    def _find_folder(self, given: Path | None) -> Run:
-        folder = local_path(self.folder) if self.folder else None
-        if not folder and given and (given.parent.parent / "run.json").exists():
-            folder = given.parent.parent
-        if not folder and self.home and (record := stored_record(Path(self.home))):
+    def take_checkpoint(self, path: Path) -> checkpoint.Checkpoint:
+        """A planned checkpoint, for the caller to change. The planner lets go of all that it has opened."""
+        saved, self._opened = self._read(path), {}
+        return saved
+
+    def _named_folder(self, given: Path | None) -> Path | None:
+        if self.folder:
+            return local_path(self.folder)
+        if given and (given.parent.parent / "run.json").exists():
+            return given.parent.parent
+        if self.home and (record := stored_record(Path(self.home))):
             is_same = not self._identity_for(record, may_be_fork=True).changes(record)
-            folder = Path(self.home) if is_same and record["max_steps"] <= self.max_steps else None
-        return Run(folder, self.identity, self.max_steps) if folder else self._default_folder()
+            return Path(self.home) if is_same and record["max_steps"] <= self.max_steps else None
+        return None
 
     def _default_folder(self) -> Run:
-        """Folders are told apart by what they hold, since a name's hash may date from a release with fewer options."""
+        """Finds the experiment by each folder's record, since the hash in a folder's name can change with a release."""
         folders = [folder for folder in sorted(Path("runs").glob("*-*")) if _DEFAULT_NAME.fullmatch(folder.name)]
         records = {folder: record for folder in folders if (record := stored_record(folder))}
         changes = {folder: self.identity.changes(record) for folder, record in records.items()}
@@ -112,29 +120,19 @@ class Planner:
         name = f"{self.name}-{self.identity.folder_suffix()}" + (f"-{self.max_steps}" if same else "")
         while Path("runs", name) in records:  # a short run's folder keeps its name when that run grows
             name = f"again-{name}"
-        run = Run(Path("runs", name), self.identity, self.max_steps)
-        kinds = {"text differs from that": is_text, "code differs from that": is_code}
-        for cause, is_cause in (kinds | {"starting weights differ from those": _is_weights}).items():
-            alike = [folder for folder, keys in changes.items() if not same and all(map(is_cause, causes(keys)))]
-            run.notes += [f"The {cause} of {folder}, so this is a new run." for folder in alike[:1]]
-        for folder, keys in changes.items():  # where the user may have expected the run to resume
-            is_alike = not same and all(key.endswith(("attribute)", " set)")) for key in causes(keys))
-            if is_alike and records[folder]["state"] == "unfinished":
-                run.notes.append(
-                    f"The unfinished run {folder} differs in {', '.join(causes(keys))}, so this is a new run."
-                )
-        return run
+        notes = [] if same else _why_not_resumed(changes, records)
+        return Run(Path("runs", name), self.identity, self.max_steps, notes)
 
     def _identity_for(self, record: Settings, may_be_fork: bool = False) -> RunIdentity:
-        """Our identity, as the sequel of a stored run. An unfinished run may have started from another random draw."""
+        """The identity to compare with a stored run's. A fork or an unfinished run keeps its own starting weights."""
         if may_be_fork and PARENT in record["identity"]:
-            return self.identity.starting_as(record, PARENT, DRAWN, PRETRAINED)
+            return self.identity.with_stored(record, PARENT, DRAWN, PRETRAINED)
         if record["state"] == "unfinished" and self.identity.is_another_draw_of(record):
-            return self.identity.starting_as(record, DRAWN)
+            return self.identity.with_stored(record, DRAWN)
         return self.identity
 
     def _resume_from_folder(self, run: Run, record: Settings, given: Path | None) -> list[str]:
-        """Take up the folder's newest intact checkpoint. Returns the names of the damaged ones before it."""
+        """Resume from the folder's newest intact checkpoint. Returns the names of the damaged ones that it skipped."""
         advice = f"To {'fork it' if given else 'start a new run'}, {ELSEWHERE}."
         if record.get("saved"):
             self._require_same(run.folder, record, self._identity_for(record, may_be_fork=True), advice)
@@ -147,7 +145,7 @@ class Planner:
                 continue
             run.identity = self._identity_for(record or saved["run"], may_be_fork=True)
             self._require_same(path, saved["run"], run.identity, advice)
-            _take_up(run, path, saved)
+            _restore(run, path, saved)
             run.loggers, run.starts = saved["run"]["loggers"], (record or saved["run"])["starts"]
             if not (given or run.parent) and run.identity.values.get(DRAWN) != self.identity.values.get(DRAWN):
                 run.notes.append("The model was built with another random draw of its weights; the run keeps its own.")
@@ -157,7 +155,7 @@ class Planner:
         return damaged
 
     def _start_from(self, run: Run, saved: checkpoint.Checkpoint, may_fork: bool) -> None:
-        """Take up the checkpoint that the user named."""
+        """Resume or fork from the checkpoint that the user named."""
         path, record, step = saved["path"], saved["run"], saved["global_step"]
         parent = {"checkpoint": str(path.resolve()), "step": step, "run": fingerprint(record["identity"])}
         if run.parent and (run.parent["run"], run.parent_step) == (parent["run"], step):
@@ -170,13 +168,13 @@ class Planner:
             if run.checkpoint and step <= run.step:
                 run.notes.append(f"{run.folder} is at or past {path}. To branch off from that file, {ELSEWHERE}.")
                 return
-            _take_up(run, path, saved)
+            _restore(run, path, saved)
         if step >= self.max_steps and not checkpoint.candidates(run.folder):
             raise ZooError(f"{path} is already at step {step}. To branch off from it, raise --trainer.max_steps.")
 
     def _fork(self, run: Run, saved: checkpoint.Checkpoint, parent: Settings) -> None:
         record, path = saved["run"], saved["path"]
-        run.identity = self.identity.starting_as(record, PARENT, DRAWN, PRETRAINED)
+        run.identity = self.identity.with_stored(record, PARENT, DRAWN, PRETRAINED)
         run.changes = run.identity.changes(record)
         kept = [*_KEPT_BY_FORKS, *(f"{name} (its code)" for name in saved["code"])]
         if refused := [key for key in run.changes if _matches(key, kept) and not _matches(key, _FREE_IN_FORKS)]:
@@ -190,10 +188,10 @@ class Planner:
             )
         if record["max_steps"] != self.max_steps:
             run.changes.append("trainer.max_steps")
-        _take_up(run, path, saved)
+        _restore(run, path, saved)
         run.parent = parent
-        for name in [name for name in run.callback_states if name.startswith(("EarlyStopping", "ModelCheckpoint"))]:
-            del run.callback_states[name]  # they hold the parent's scores and files
+        of_parent = ("EarlyStopping", "ModelCheckpoint")  # they hold the parent's scores and files
+        run.callback_states = {name: x for name, x in run.callback_states.items() if not name.startswith(of_parent)}
         if run.changes:
             origin = f"{parent['run']} at step {parent['step']}"
             run.identity = replace(run.identity, values=run.identity.values | {PARENT: origin})
@@ -201,10 +199,10 @@ class Planner:
         run.notes.append(f"Forking {path} at step {run.step}. Changed: {changed}.")
 
     def _untrained_changes(self, saved: checkpoint.Checkpoint) -> list[str]:
-        """The tensors that training has left as they were, and that this model was built with other values for."""
+        """The tensors that training never changed, such as a constant buffer, and that now have other values."""
         stored, names = saved["run"].get("draws", {}), []
-        for name in stored.keys() & self.as_built.keys() & saved["state_dict"].keys():
-            old, new = Sketch(*stored[name]), Sketch(*self.as_built[name])
+        for name in stored.keys() & self._built_weights.keys() & saved["state_dict"].keys():
+            old, new = Sketch(*stored[name]), Sketch(*self._built_weights[name])
             is_same = old.hash == new.hash or old.size != new.size or (old.size > 1 and new.is_drawn_like(old))
             if not is_same and tensor_hash(saved["state_dict"][name]) == old.hash:
                 names.append(name)
@@ -223,13 +221,14 @@ class Planner:
     def _read(self, path: Path) -> checkpoint.Checkpoint:
         if path.resolve() in self.damaged:
             raise DamagedCheckpoint(path)
-        saved = checkpoint.read(path, verified=False)
+        key = (path, path.stat().st_ino, path.stat().st_mtime_ns) if path.exists() else (path, 0, 0)
+        saved = self._opened[key] = self._opened.get(key) or checkpoint.read(path, verified=False)
         if "run" not in saved or "optimizer_states" not in saved:
             raise ZooError(f"{path} holds no run to resume. To start from its weights, use --model.pretrained.")
         return saved
 
 
-def _take_up(run: Run, path: Path, saved: checkpoint.Checkpoint) -> None:
+def _restore(run: Run, path: Path, saved: checkpoint.Checkpoint) -> None:
     record = saved["run"]
     run.checkpoint, run.step, run.callback_states = path, saved["global_step"], saved.get("callbacks", {})
     run.history, run.position = History.parse(record["metrics"]), record["position"]
@@ -245,17 +244,33 @@ def _take_up(run: Run, path: Path, saved: checkpoint.Checkpoint) -> None:
         unknown = ", ".join(key for key in run.identity.unrecorded_in(record) if not key.endswith("attribute)"))
         run.notes.append(
             f"An earlier zoo began this run, and did not record {unknown or 'all that counts today'}. "
-            "That cannot be compared; the run goes on under today's rules."
+            "The run resumes without a check that this is unchanged."
         )
 
 
-def _is_used_up(given: Path, run: Run) -> bool:
-    """Whether the folder has taken over from a named checkpoint. An unfinished fork's parent may have moved on."""
+def _has_moved_past(run: Run, given: Path) -> bool:
+    """Whether the run no longer needs the checkpoint that the user named. A fork's parent may have replaced it."""
     if not run.checkpoint:
         return False
     if run.parent and run.parent["checkpoint"] == str(given.resolve()):
         return run.step < run.max_steps or not given.exists()
     return given.exists() and given.samefile(run.checkpoint)
+
+
+def _why_not_resumed(changes: dict[Path, list[str]], records: dict[Path, Settings]) -> list[str]:
+    """Notes on stored runs that differ in no setting, since the user may have expected one of them to resume."""
+    notes: dict[str, str] = {}  # one for each cause
+    for folder, changed in changes.items():
+        keys = causes(changed)
+        if all(key.endswith("(its text)") for key in keys):
+            notes.setdefault("text", f"The text differs from that of {folder}")
+        elif all(map(is_code, keys)):
+            notes.setdefault("code", f"The code differs from that of {folder}")
+        elif set(keys) <= {DRAWN, PRETRAINED}:
+            notes.setdefault("weights", f"The starting weights differ from those of {folder}")
+        elif records[folder]["state"] == "unfinished" and all(key.endswith(("attribute)", " set)")) for key in keys):
+            notes[str(folder)] = f"The unfinished run {folder} differs in {', '.join(keys)}"
+    return [f"{note}, so this is a new run." for note in notes.values()]
 
 
 def _require_no_foreign_files(folder: Path) -> None:
@@ -266,10 +281,6 @@ def _require_no_foreign_files(folder: Path) -> None:
 
 def _describe(keys: list[str], record: Settings, identity: RunIdentity) -> list[str]:
     return [f"  {key}: {record['identity'].get(key)} there, {identity.values.get(key)} here" for key in causes(keys)]
-
-
-def _is_weights(key: str) -> bool:
-    return key in (DRAWN, PRETRAINED)
 
 
 def _matches(key: str, patterns: list[str]) -> bool:

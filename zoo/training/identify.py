@@ -1,4 +1,4 @@
-"""Collecting a run's identity. All that a model, its data and a trainer hold counts, unless a list here frees it."""
+"""Collecting a run's identity from its model, data and trainer. Everything counts, except what is listed as free."""
 
 import argparse
 import dataclasses
@@ -21,7 +21,7 @@ from zoo.hashing import fingerprint
 from zoo.models.lora import is_of_adapter
 from zoo.registry import PARTS, class_and_options, describe, factory_of, flatten, is_built_in, keys_at_default
 from zoo.runs.contents import Contents, is_plain, tensor_hash, weights_hash
-from zoo.runs.identity import DRAWN, LIBRARY_ATTRIBUTE, PRETRAINED, RunIdentity, Settings, Sketch
+from zoo.runs.identity import DRAWN, LIBRARY_ATTRIBUTE, MODULES, PRETRAINED, RunIdentity, Settings, Sketch
 from zoo.training.loaders import FREE_SETTINGS, LoaderSource, class_config
 from zoo.training.module import SLOTS, LanguageModel
 from zoo.training.source import BatchSource, constructor_parameters
@@ -45,18 +45,11 @@ _OBSERVERS = (
 )
 # Attributes that Lightning or zoo sets as a model runs, or that only repeat its settings.
 _OF_ANY_MODULE = {*vars(nn.Module()), "_compiled_call_impl"}
+_OF_A_LOADED_NET = ("family", "source", "has_learned_weights")
 _FREE_ATTRIBUTES = {
     LightningModule: {*vars(LightningModule()), "_hparams", "_hparams_name", "_hparams_initial", *FREE_SETTINGS},
     LanguageModel: {"lora", "schedule", "teachers", "tokenizer", "losses", "grad_norm", "grad_norms", "spikes"},
-    Decoder: {
-        "_call",
-        "activation_checkpointing",
-        "used_vocab_size",
-        "start_token",
-        "family",
-        "source",
-        "has_learned_weights",
-    },
+    Decoder: {"_call", "activation_checkpointing", "used_vocab_size", "start_token", *_OF_A_LOADED_NET},
 }
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
@@ -89,8 +82,8 @@ def identify(
     classes = _users_classes(model)
     weights, draws = _weights(model)
     values = settings | data.values | _trainer_options(trainer, contents) | _modules(model, contents) | weights
-    values |= _globals_of(classes | contents.code)
-    return RunIdentity(values | _hashes_of(classes), optional | data.optional, draws), classes | contents.code
+    code = classes.union(contents.code)
+    return RunIdentity(values | _globals_of(code) | _hashes_of(classes), optional | data.optional, draws), code
 
 
 def identify_data(source: BatchSource | LoaderSource, seed: int, arguments: Settings) -> tuple[RunIdentity, Code]:
@@ -100,7 +93,7 @@ def identify_data(source: BatchSource | LoaderSource, seed: int, arguments: Sett
         values = flatten(identity, "data.") | {"trainer.limit_train_batches (windows)": source.max_windows}
         optional = keys_at_default(identity, constructor_parameters(type(source)), "data.")
     else:
-        values, optional, code = source.identity(arguments), set(), source.contents.code
+        values, optional, code = source.identity(arguments), set(), set(source.contents.code)
     cls = type(source if isinstance(source, BatchSource) else source.owner)
     code = code | {cls} if _is_users_class(cls) else code
     return RunIdentity({"seed_everything": seed} | values | _hashes_of(code) | _globals_of(code), optional), code
@@ -118,7 +111,7 @@ def _settings(model: LightningModule, arguments: Settings, contents: Contents) -
     for name in SLOTS:  # their defaults are names
         if config.get(name) == describe(factory_of(parameters[name].default)):
             at_default |= flatten({name: config[name]}, "model.").keys()
-    # A teacher counts by its weights, wherever they lie.
+    # A teacher is identified by its weights, not by its path.
     free = {*_FREE_SETTINGS, *(f"model.objective.{name}" for name in model.objective.pinned_sources())}
     return {key: value for key, value in flatten(config, "model.").items() if key not in free}, at_default
 
@@ -144,33 +137,34 @@ def _trainer_options(options: Settings, contents: Contents) -> Settings:
 
 
 def _only_observes(callback: Any) -> bool:
-    """A user's subclass of one of Lightning's observers may do anything, so it must say so too."""
+    """A user's subclass of one of Lightning's observers may do anything, so it needs `observes_only` too."""
     is_lightnings = isinstance(callback, _OBSERVERS) and not is_users(type(callback))
     return is_lightnings or getattr(callback, "observes_only", False)
 
 
 def _modules(model: LightningModule, contents: Contents) -> Settings:
-    """The classes, attributes and hooks of the model's modules. A described net's built-in parts need none."""
+    """The classes, attributes and hooks of the modules. A LanguageModel's settings cover its built-in parts."""
     modules = {name: module for name, module in model.named_modules() if not isinstance(module, ValidationMetrics)}
     described = {*model.net.modules(), model, model.objective} if isinstance(model, LanguageModel) else set()
     attributes: dict[str, list[Any]] = defaultdict(list)
     for module in modules.values():
         cls = type(module)
-        is_own = _is_users_class(cls) and not isinstance(module, Metric)  # whose private attributes are its state
+        is_metric = isinstance(module, Metric)  # its private attributes are its state
+        is_own = _is_users_class(cls) and not is_metric
         free = _OF_ANY_MODULE.union(*(names for base, names in _FREE_ATTRIBUTES.items() if isinstance(module, base)))
         for name, value in vars(module).items():
-            if name not in free and (
-                is_own or (callable(value) and is_users(value) and not isinstance(module, Metric))
-            ):
+            if name in free:
+                continue
+            if is_own or (callable(value) and is_users(value) and not is_metric):
                 attributes[f"{cls.__name__}.{name} (attribute)"].append(contents.summary(value))
-            elif name not in free and module not in described and not name.startswith("_"):
+            elif module not in described and not name.startswith("_"):
                 attributes[f"{cls.__name__}.{name} {LIBRARY_ATTRIBUTE}"].append(contents.summary(_as_setting(value)))
         for name in module._non_persistent_buffers_set if is_own or module not in described else ():
             if (buffer := getattr(module, name, None)) is not None and not buffer.is_meta:
                 attributes[f"{cls.__name__}.{name} (attribute)"].append(tensor_hash(buffer))
     values = {key: x[0] if x.count(x[0]) == len(x) else fingerprint(x) for key, x in attributes.items()}
     if not described:
-        values["model (its modules)"] = fingerprint({name: type(module).__name__ for name, module in modules.items()})
+        values[MODULES] = fingerprint({name: type(module).__name__ for name, module in modules.items()})
         if evaluating := [name for name, module in modules.items() if not module.training]:
             values["model (its modules in eval mode)"] = fingerprint(evaluating)
     if hooks := list(_users_hooks(model)):
@@ -186,7 +180,7 @@ def _as_setting(value: Any) -> Any:
 
 
 def _globals_of(code: Code) -> Settings:
-    """The settings and data that the code reads of global objects. Other objects, such as a logger, hold neither."""
+    """The global settings and data that the code reads. Other global objects, such as a logger, are left out."""
     kinds = (dict, list, tuple, Tensor, np.ndarray, argparse.Namespace, SimpleNamespace)
     read = {path: value for one in code for path, value in values_read_by(one).items()}
     read = {path: x for path, x in read.items() if is_plain(x) or isinstance(x, kinds) or dataclasses.is_dataclass(x)}
@@ -237,6 +231,6 @@ def _users_classes(model: LightningModule) -> Code:
 
 
 def _is_users_class(cls: Any) -> bool:
-    """A registered part, a model or a DataModule is the user's also if it comes from an installed package."""
+    """A registered part, a model or a DataModule counts as the user's even if it comes from an installed package."""
     is_chosen = cls in PARTS.values() or issubclass(cls, LightningModule | LightningDataModule)
     return is_users(cls) or (is_chosen and not is_built_in(cls))

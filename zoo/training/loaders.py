@@ -6,13 +6,14 @@ import math
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sized
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, IterableDataset, SequentialSampler
 
 from zoo.errors import ZooError, users_errors
@@ -33,8 +34,8 @@ _LIGHTNINGS_OWN = {*vars(LightningDataModule()), "_hparams", "_hparams_name", "_
 class LoaderSource:
     """Takes the loaders of a DataModule, or of a model that has its own.
 
-    A DataLoader over a map-style data set is replayed: its sampler and each of its batches run under seeds of their
-    own, so a run resumes exactly, with any number of workers. Its batch is the global one, which the ranks share.
+    A DataLoader over a map-style data set is *replayed*: its sampler is seeded for each epoch and its data set for each
+    batch, so a run resumes exactly, with any number of workers. Each of its batches is split among the ranks.
     """
 
     seq_len = tokens_per_step = 0  # unknown
@@ -59,10 +60,11 @@ class LoaderSource:
             owner.setup("fit")
             self.loader: Any = owner.train_dataloader()
             self.validation: Any = owner.val_dataloader() if is_overridden("val_dataloader", owner, base) else None
+        self.validation_loaders = [] if self.validation is None else tree_leaves(self.validation)
         if isinstance(self.loader, list | tuple | dict):
             raise ZooError("train_dataloader must return one loader. Join several in a data set or a CombinedLoader.")
-        if isinstance(getattr(self.loader, "sampler", None), DistributedSampler):
-            raise ZooError("Leave the DistributedSampler out: zoo shares each of the loader's batches among the ranks.")
+        if any(isinstance(part, DistributedSampler) for part in _parts(self.loader)):
+            raise ZooError("Leave the DistributedSampler out: zoo splits each of the loader's batches among the ranks.")
         if self.n_batches == 0:
             raise ZooError("The training loader has no batches.")
 
@@ -78,7 +80,7 @@ class LoaderSource:
 
     @property
     def has_exact_length(self) -> bool:
-        """Any other batch sampler, such as one that groups by length, may give another number in each epoch."""
+        """Any other batch sampler, such as one that groups by length, may give a different number in each epoch."""
         return self.is_replayed and type(self.loader.batch_sampler) is BatchSampler
 
     @property
@@ -118,7 +120,7 @@ class LoaderSource:
                     identity[f"data.{name}"] = contents.summary(decisive)
         identity[_TRAINING_SET] = contents.hash(_what_decides(loader))
         identity["data (its batch size)"] = getattr(loader, "batch_size", None)
-        identity["data (its validation set)"] = contents.hash([_what_decides(one) for one in _each(self.validation)])
+        identity["data (its validation set)"] = contents.hash([_what_decides(one) for one in self.validation_loaders])
         return identity
 
     def config(self, arguments: Settings) -> Settings:
@@ -131,7 +133,7 @@ class LoaderSource:
         if self.is_replayed:
             return []
         return [
-            "The training loader is no plain DataLoader over a map-style data set. To resume, it is read again from "
+            "The training loader is not a DataLoader over a map-style data set. To resume, it is read again from "
             "the start of the epoch, which is exact only if it repeats itself. With several devices, it must give each "
             "rank its own share."
         ]
@@ -140,7 +142,7 @@ class LoaderSource:
         return []
 
     def start_at(self, step: int, position: Settings) -> None:
-        """With another batch size, training goes on at the next whole step."""
+        """If the batch size has changed, the position is rounded up to a whole step."""
         self.seed, self.epoch = position["seed"], position["epoch"]
         self.batch = math.ceil(position["examples"] / self._batch_size / self.accumulation) * self.accumulation
         if self.has_exact_length and self.batch >= (self.n_batches or 0):
@@ -160,13 +162,13 @@ class LoaderSource:
         return max(self._batch_size // mesh.data_size, 1), self.accumulation
 
     def splits_validation(self, mesh: Mesh) -> bool:
-        """Lightning's sampler would repeat some examples to even out the ranks. Then each rank scores all instead."""
+        """Whether the examples divide evenly. If not, each rank scores all, since Lightning would repeat some."""
         return all(
             type(one) is DataLoader
             and type(one.batch_sampler) is BatchSampler
             and type(one.batch_sampler.sampler) is SequentialSampler
             and len(one.sampler) % mesh.data_size == 0  # type: ignore[arg-type]
-            for one in _each(self.validation)
+            for one in self.validation_loaders
         )
 
     @contextmanager
@@ -222,12 +224,11 @@ class _Epochs:
         source, loader = self.source, self.source.loader
         seed, first = mix(source.seed, source.epoch), source.batch
         seed_generators(seed)
-        sampler = getattr(loader, "batch_sampler", None)
-        for part in (loader, sampler, getattr(sampler, "sampler", None), getattr(loader, "dataset", None)):
+        for part in _parts(loader):
             if isinstance(getattr(part, "generator", None), torch.Generator):
-                part.generator.manual_seed(seed)  # type: ignore[union-attr]
+                part.generator.manual_seed(seed)
             if hasattr(part, "set_epoch"):
-                part.set_epoch(source.epoch)  # type: ignore[union-attr]
+                part.set_epoch(source.epoch)
         if source.is_replayed:
             batches = self._replayed(seed, first)
         else:
@@ -287,14 +288,14 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _each(loaders: Any) -> list[Any]:
-    if isinstance(loaders, dict):
-        return list(loaders.values())
-    return [] if loaders is None else list(loaders) if isinstance(loaders, list | tuple) else [loaders]
+def _parts(loader: Any) -> list[Any]:
+    """A loader, its data set and its samplers, with None for each that it lacks."""
+    dataset, batch_sampler = getattr(loader, "dataset", None), getattr(loader, "batch_sampler", None)
+    return [loader, dataset, batch_sampler, getattr(batch_sampler, "sampler", getattr(loader, "sampler", None))]
 
 
 def _what_decides(loader: Any) -> Any:
-    """All of a loader that decides its batches, apart from their size."""
+    """The parts of a loader that decide its batches, apart from their size."""
     if not isinstance(loader, DataLoader):
         return loader
     sampler = loader.batch_sampler
@@ -302,9 +303,8 @@ def _what_decides(loader: Any) -> Any:
     return [type(loader), loader.dataset, loader.collate_fn, order]
 
 
-def _one_rank_at_a_time() -> ExitStack:
+def _one_rank_at_a_time() -> AbstractContextManager[Any]:
     """Ranks that start together must not download or write the same data at once."""
-    stack = ExitStack()
     if "LOCAL_RANK" in os.environ or "SLURM_LOCALID" in os.environ:
-        stack.enter_context(locked(Path(tempfile.gettempdir(), f"zoo-{getpass.getuser()}-prepare-data.lock")))
-    return stack
+        return locked(Path(tempfile.gettempdir(), f"zoo-{getpass.getuser()}-prepare-data.lock"))
+    return nullcontext()

@@ -1,4 +1,4 @@
-"""Going on from a checkpoint under other settings: in a fork, or in a run that has grown."""
+"""Resuming from a checkpoint with changed settings: in a fork, or in a run that was given more steps."""
 
 import inspect
 import warnings
@@ -13,17 +13,12 @@ from zoo.io.checkpoint import Checkpoint
 from zoo.models.lora import adapt_rows, adapted_tokens, is_of_adapter
 from zoo.training.internals import LeanCallback
 
-_SETTINGS = (
-    "lr",
-    "lr_scale",
-    "width_scale",
-    "decay",
-    "momentum",
-)  # how keys end that zoo or a scheduler adds to a group
+# The endings of the settings that zoo or a scheduler adds to a parameter group.
+_SETTINGS = ("lr", "lr_scale", "width_scale", "decay", "momentum")
 
 
 def require_forkable(model: LightningModule, changes: list[str]) -> None:
-    """A fork cannot give an objective another reference, since that is taken before the checkpoint is loaded."""
+    """A fork cannot change an objective's reference model, which is copied before the checkpoint is loaded."""
     uses_reference = getattr(getattr(model, "objective", None), "uses_reference", False)
     if uses_reference and {"model.objective", "model.objective (its teacher)"} & set(changes):
         raise ZooError(
@@ -33,7 +28,7 @@ def require_forkable(model: LightningModule, changes: list[str]) -> None:
 
 
 class ApplyChanges(LeanCallback):
-    """Keeps the checkpoint's weights and optimizer state, under today's rates, schedulers, objective and length.
+    """Keeps the checkpoint's weights and optimizer state, but applies the new rates, schedulers, objective and length.
 
     Args:
         changes: The keys of the run's identity that differ from the checkpoint's.
@@ -52,7 +47,7 @@ class ApplyChanges(LeanCallback):
             self._extend_rows(model)
         own = model.state_dict()
         if any(key.startswith("model.objective") for key in self.changes):
-            self._renew_objective(own)
+            self._replace_objective(own)
         for name, stored in saved["state_dict"].items():
             if isinstance(stored, Tensor) and name in own and own[name].shape != stored.shape:
                 if "model.net.context_length" not in self.changes:
@@ -61,7 +56,7 @@ class ApplyChanges(LeanCallback):
                 self._resize(name, own[name])
 
     def _extend_rows(self, model: Any) -> None:
-        """LoRA goes on with the checkpoint's rows of tokens. Other data may bring further tokens."""
+        """LoRA keeps training the checkpoint's token rows, and adds those that new data needs."""
         stored, wanted = adapted_tokens(self.saved["state_dict"]), adapted_tokens(model.state_dict())
         is_other_data = any(key.startswith("data.") for key in self.changes)
         adapt_rows(model.net, list(dict.fromkeys(stored + wanted if is_other_data else stored)))
@@ -69,8 +64,8 @@ class ApplyChanges(LeanCallback):
             if is_of_adapter(name) and self.saved["state_dict"].setdefault(name, fresh).shape != fresh.shape:
                 self._resize(name, fresh)
 
-    def _renew_objective(self, own: dict[str, Tensor]) -> None:
-        """A weight of the old objective stays if the new one is of the same class and has one like it."""
+    def _replace_objective(self, own: dict[str, Tensor]) -> None:
+        """An objective's weight is kept if the class is the same, and so are the weight's name and shape."""
         saved, is_same_class = self.saved, "model.objective" not in self.changes
         old = {name: saved["state_dict"].pop(name) for name in list(saved["state_dict"]) if name[:10] == "objective."}
         kept = {name for name in old if is_same_class and name in own and own[name].shape == old[name].shape}
@@ -124,7 +119,7 @@ class ApplyChanges(LeanCallback):
                 settings = {key: _copied(x) for key, x in group.items() if key in keywords or key.endswith(_SETTINGS)}
                 if before and not follows_length and "peak_lr" not in group and before[number]["rates"][index]:
                     reached = self.saved["optimizer_states"][number]["param_groups"][index]["lr"]
-                    settings["lr"] *= reached / before[number]["rates"][index]  # as far as plateaus have lowered it
+                    settings["lr"] *= reached / before[number]["rates"][index]  # keep the decay reached so far
                 self.settings.append((number, index, settings))
         if follows_length:
             self.scheduler_steps = [state.get("last_epoch", 0) for state in self.saved["lr_schedulers"]]
@@ -137,7 +132,7 @@ class ApplyChanges(LeanCallback):
             group = trainer.optimizers[number].param_groups[index]
             group.pop("scheduled_lr", None)
             group.update(settings)
-        with warnings.catch_warnings(action="ignore"), torch.no_grad():  # of steps without an optimizer's step
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():  # torch warns that no optimizer steps
             for config, count in zip(trainer.lr_scheduler_configs, self.scheduler_steps, strict=False):
                 for _ in range(count):
                     model.lr_scheduler_step(config.scheduler, None)
