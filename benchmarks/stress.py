@@ -1,6 +1,6 @@
 """Kill one run again and again at random moments, and require the result of an undisturbed run, bit for bit.
 
-python -m benchmarks.stress [--kills 50] [--devices 1 2] [--sharded]
+python -m benchmarks.stress [--kills 50] [--devices 1 2] [--sharded] [--own_module]
 """
 
 import argparse
@@ -8,6 +8,7 @@ import contextlib
 import csv
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -21,23 +22,29 @@ import torch
 
 from zoo.io import checkpoint
 
-CONFIG = """\
+GPT = """\
 model:
   net: {d_model: 32, n_heads: 2, n_layers: 2, context_length: 32, dropout: 0.1}
-data: {global_batch_size: 8, micro_batch_size: 2}
-trainer: {accelerator: cpu, val_check_interval: 7, log_every_n_steps: 1}
-save_every_steps: 3
+data: {path: corpus.txt, global_batch_size: 8, micro_batch_size: 2}
+"""
+# A shuffling DataLoader. An epoch has 10 steps, and its last step and last batch are short.
+OWN_MODULE = """\
+model: {class_path: own_module.Classifier, init_args: {dropout: 0.1}}
+data: {class_path: own_module.Majority, init_args: {n_examples: 375, batch_size: 8}}
+trainer: {accumulate_grad_batches: 4}
 """
 
 
-def survives(kills: int, devices: int, folder: Path, sharded: bool = False) -> bool:
+def survives(kills: int, devices: int, folder: Path, sharded: bool = False, own_module: bool = False) -> bool:
     folder.mkdir(parents=True)
-    (folder / "stress.yaml").write_text(CONFIG)
+    (folder / "stress.yaml").write_text(OWN_MODULE if own_module else GPT)
+    shutil.copy(Path(__file__).parents[1] / "examples/own_module.py", folder)
     (folder / "corpus.txt").write_text(Path(__file__).read_text(encoding="utf-8"))  # an epoch is about 15 steps
     draw, outcomes = random.Random(devices), Counter[str]()
 
     def start(name: str) -> subprocess.Popen[bytes]:
-        command = [sys.executable, "-m", "zoo", "fit", "--config=stress.yaml", "--data.path=corpus.txt"]
+        command = [sys.executable, "-m", "zoo", "fit", "--config=stress.yaml", "--save_every_steps=3"]
+        command += ["--trainer.accelerator=cpu", "--trainer.val_check_interval=7", "--trainer.log_every_n_steps=1"]
         command += [f"--trainer.max_steps={10 * kills + 20}", f"--trainer.devices={devices}"]
         command += [f"--trainer.default_root_dir={name}"]
         command += ["--trainer.strategy=FSDP2Strategy", "--trainer.strategy.sharded_checkpoints=true"] * sharded
@@ -91,7 +98,11 @@ if __name__ == "__main__":
     parser.add_argument("--kills", type=int, default=50, help="per run")
     parser.add_argument("--devices", type=int, nargs="+", default=[1, 2], help="one run for each count of processes")
     parser.add_argument("--sharded", action="store_true", help="under FSDP2, with checkpoints that each rank writes")
+    parser.add_argument("--own_module", action="store_true", help="train examples/own_module.py in place of a GPT")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        results = [survives(args.kills, count, Path(scratch) / str(count), args.sharded) for count in args.devices]
+        results = [
+            survives(args.kills, count, Path(scratch, str(count)), args.sharded, args.own_module)
+            for count in args.devices
+        ]
     sys.exit(not all(results))
