@@ -27,7 +27,6 @@ from zoo.runs.identity import RULES, RunIdentity, Settings
 from zoo.runs.layers import LayerHistory
 from zoo.runs.metrics import History
 from zoo.runs.planning import Planner
-from zoo.runs.provenance import describe_start, keep_code
 from zoo.training import internals
 from zoo.training.callbacks.checkpointer import Checkpointer, Saving
 from zoo.training.callbacks.display import Display, describe_devices, headline, outcome
@@ -298,9 +297,7 @@ class Job:
                 config["model"]["pretrained"] = str(base.absolute()) if base else source.location
             if pinned := self.model.objective.pinned_sources():
                 config["model"]["objective"]["init_args"] |= pinned
-        run.starts = [*run.starts, describe_start(run.step, hardware)]
-        run.write_record()
-        keep_code(code_files(self.code), run.folder)
+        run.record_start(hardware, code_files(self.code))
         write_text(run.folder / "config.yaml", dump_yaml(config))
         for name in ("loss.png", "layers.png"):
             (run.folder / name).unlink(missing_ok=True)
@@ -355,7 +352,7 @@ class Job:
     def _resumed(self, changes: ApplyChanges) -> Settings:
         """The checkpoint that training starts from, fitted to this run."""
         assert self.run.checkpoint
-        saved = checkpoint.read(self.run.checkpoint, verified=False)
+        saved = self.planner.take_checkpoint(self.run.checkpoint)
         saved.pop("loops", None)
         saved["callbacks"] = self.run.callback_states
         if self.run.changes:

@@ -1,6 +1,5 @@
 """What the user sees of a run."""
 
-import shlex
 import sys
 import time
 from typing import Any
@@ -49,8 +48,7 @@ def outcome(run: Run, was_finished: bool) -> str:
     if run.breaches:
         lines.append(f"It trained despite a breach of {', '.join(run.breaches)}, so its scores may be too good.")
     if worse := worse_than_best(run.folder, run.parent):
-        best = shlex.quote(str(run.folder / BEST))
-        lines.append(f"{worse}\nTo use the best, name it in place of the run, as in: zoo export {best} FOLDER")
+        lines.append(f"{worse}\nThe best weights are in {run.folder / BEST}.")
     return "\n".join(lines)
 
 
