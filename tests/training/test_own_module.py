@@ -3,6 +3,7 @@
 import random
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -408,3 +409,48 @@ def test_a_module_of_the_users_trains_on_text_and_takes_classes(zoo_command, cor
 @pytest.mark.slow
 def test_it_survives_the_stress_script():
     assert stress.survives(kills=3, devices=1, folder=Path("stress"), own_module=True)
+
+
+class Experts(LightningModule):
+    """Leaves its block's terms to zoo."""
+
+    def __init__(self, as_mapping=False):
+        super().__init__()
+        torch.manual_seed(0)
+        router = partial(zoo.SigmoidRouter, balance_loss=1.0, bias_rate=0.01)
+        self.block = zoo.TransformerDecoderBlock(8, 2, 16, mlp=partial(zoo.MixtureOfExperts, router=router))
+        self.as_mapping = as_mapping
+
+    def training_step(self, x):
+        loss = F.mse_loss(self.block(x[:, :-1]), x[:, 1:])
+        return {"loss": loss} if self.as_mapping else loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+class CollectingExperts(Experts):
+    def training_step(self, x):
+        with zoo.collect() as terms:
+            loss = super().training_step(x)
+        self.log("train_loss", loss)
+        self.totals = {part: total + vars(self).get("totals", {}).get(part, 0) for part, total in terms.totals.items()}
+        return loss + sum(terms.losses.values())
+
+    def optimizer_step(self, *args, **kwargs):
+        super().optimizer_step(*args, **kwargs)
+        for part, total in vars(self).pop("totals").items():
+            part.update_buffers(total)
+
+
+@pytest.mark.parametrize(("accumulation", "as_mapping"), [(1, False), (2, True)])
+def test_terms_apply_once_whether_or_not_the_module_collects_them(accumulation, as_mapping):
+    loader = DataLoader(torch.randn(16, 6, 8), 4)
+    options = QUICK | {"max_epochs": 2, "accumulate_grad_batches": accumulation}
+    left, collected = Experts(as_mapping), CollectingExperts()
+    rows, wanted = (metrics(fit_in_python(model, loader, **options)) for model in (left, collected))
+    assert left.block.mlp.router.balancing_bias.any() and "training_step" not in vars(left)
+    torch.testing.assert_close(left.state_dict(), collected.state_dict())
+    assert all(row["balance_loss"] > 0 and row["max_load"] >= 1 for row in rows)
+    if accumulation == 1:
+        assert [row["train_loss"] for row in rows] == pytest.approx([row["train_loss"] for row in wanted])

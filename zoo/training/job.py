@@ -40,6 +40,7 @@ from zoo.training.callbacks.rescue import SuggestFork
 from zoo.training.callbacks.seeder import Seeder
 from zoo.training.callbacks.signals import StopOnSignal
 from zoo.training.callbacks.steps import StepEnd, StepStart, ValidationSchedule, has_stopped_early
+from zoo.training.callbacks.terms import CollectTerms
 from zoo.training.cluster import Ranks, has_other_ranks
 from zoo.training.identify import identify, identify_data, model_config
 from zoo.training.loaders import Loaders, LoaderSource
@@ -343,6 +344,8 @@ class Job:
         first: list[Callback] = [StepStart(listeners), seeder, *([changes] if run.changes else [])]
         first += [callback for callback in recipe_callbacks(self.model) if type(callback) not in present]
         last = [ranks, *([OrderedReduction()] if trainer.world_size > 2 else []), step_end]
+        if self.model.automatic_optimization and not isinstance(self.model, LanguageModel):
+            last.append(CollectTerms(step_end))
         last += [LayerMonitor(run, self.net, step_end), *listeners]
         last += [FindDivergence(self.net, recorder, seeder, ranks), SuggestFork(run, self.config, is_command)]
         logging = [ContinueLogs(run, self.config, trainer.loggers)] if trainer.loggers else []
