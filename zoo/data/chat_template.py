@@ -1,6 +1,7 @@
 """A model's chat template: the text that asks for an answer, and the text of that answer.
 
-Templates declare nothing about themselves, so we learn their habits by rendering short conversations of stand-ins.
+A template does not declare how it treats reasoning, tool calls or the end of a turn. We find that out by rendering
+short conversations whose messages are placeholders.
 """
 
 import json
@@ -15,8 +16,9 @@ from typing import Any, NamedTuple
 from zoo.data.messages import REASONING, REASONING_KEYS, Message
 from zoo.data.template_sandbox import TemplateRefusal, TemplateSandbox
 from zoo.data.tokenizers import Tokenizer
-from zoo.data.tokenizers.settings import GENERATION_CONFIG, TOKENIZER_CONFIG
+from zoo.data.tokenizers.settings import GENERATION_CONFIG
 from zoo.errors import ZooError, suggest
+from zoo.files import local_path
 
 # For a model that has none. START and END stand for its markers.
 _DEFAULT = """\
@@ -26,7 +28,7 @@ START{% for message in messages %}{{ message.role | capitalize }}:
 _NO_SWITCHES = {"messages", "tools", "add_generation_prompt", "strftime_now"}
 
 THINK, END_THINK = "<think>", "</think>"
-# No template trims, splits or escapes these.
+# Placeholders, which no template trims, splits or escapes.
 STAND_IN, _THOUGHT, _PREVIOUS = "zoo0stand0in", "zoo0thought", "zoo0previous"
 _QUESTION, _ANSWER = {"role": "user", "content": "a"}, {"role": "assistant", "content": STAND_IN}
 _TAG_OR_CHARACTER = re.compile(r"<[^<>]*>|.", re.DOTALL)
@@ -80,7 +82,7 @@ class ChatTemplate:
         return before if after.startswith(" ") else before.rstrip()  # the template trims its messages
 
     def prompt_and_answer(self, messages: list[Message], tools: Any = None) -> tuple[str, str]:
-        """The text that asks for the last message, and what the model must write after it, with any text beyond."""
+        """The prompt for the last message, and all that the template writes after that prompt."""
         *history, message = messages
         prompt, whole = self.render(history, tools, ask=True), self.render(messages, tools)
         if whole.startswith(prompt):
@@ -135,7 +137,7 @@ class ChatTemplate:
 
     @cached_property
     def channels(self) -> dict[str, str]:
-        """For a template that frames reasoning with markers of its own: those, and a think block's text for each."""
+        """Maps a template's own markers around reasoning, such as gpt-oss's, to the tags of a think block."""
         opener, closer = self._reasoning_frame
         if END_THINK in closer or not closer.strip():
             return {}
@@ -149,7 +151,7 @@ class ChatTemplate:
 
     @cached_property
     def end_tokens(self) -> tuple[int, ...]:
-        """The model's end tokens, and any other that the template puts after a last answer, or else after any."""
+        """The model's end tokens, and the one that the template puts after a final answer, or else an earlier one."""
         closer = self._reasoning_frame[1]  # generation must go on after this
         for turns in ([_ANSWER], [_ANSWER, _QUESTION]):
             after = self._try([_QUESTION, *turns]).partition(STAND_IN)[2].lstrip()
@@ -172,7 +174,7 @@ class ChatTemplate:
 
     @cached_property
     def added_tokens(self) -> dict[str, int]:
-        """By their spelling. Not every model calls its markers special."""
+        """The id of each added token, special or not: some models do not mark their turn markers as special."""
         added = self.tokenizer.as_library().get_added_tokens_decoder().items()
         return {one.content: token for token, one in added if one.content.strip()}
 
@@ -183,7 +185,7 @@ class ChatTemplate:
         return {name for name in variables - _NO_SWITCHES if not name.endswith("_token")}
 
     def _place_reasoning(self, message: Message) -> Message:
-        """Into the fields, if the template reads those or cuts think blocks; or else into a think block."""
+        """Move an answer's reasoning to where this template looks for it: a field, or a think block."""
         reasoning, content = self.split_reasoning(message)
         rest = {key: value for key, value in message.items() if key != REASONING}
         if not self._keeps_think_blocks:
@@ -250,14 +252,25 @@ def for_conversations(tokenizer: Tokenizer, day: str | None = None) -> Tokenizer
     settings = tokenizer.settings
     if not settings.templates:
         settings = settings.with_templates({"default": _default_template(tokenizer)})
-        if settings.tokenizer_config.get("split_special_tokens"):  # transformers would split the template's markers
-            settings = settings.with_entries(TOKENIZER_CONFIG, split_special_tokens=False)
     if any("strftime_now" in str(source) for source in settings.templates.values()):
         settings = replace(settings, date=day or settings.date or date.today().isoformat())
     ends = ChatTemplate(tokenizer.with_settings(settings)).end_tokens
     if ends != tokenizer.end_tokens:
         settings = settings.with_files({GENERATION_CONFIG: settings.generation | {"eos_token_id": list(ends)}})
     return tokenizer.with_settings(settings)
+
+
+def with_template(tokenizer: Tokenizer, file: str | None) -> Tokenizer:
+    """The tokenizer with the chat template in a Jinja file, in place of its own."""
+    if file is None:
+        return tokenizer
+    try:
+        source = local_path(file).read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ZooError(f"data.chat_template takes a Jinja file in UTF-8: {error}") from None
+    if "messages" not in TemplateSandbox(source).variables:
+        raise ZooError(f"{file} is not a chat template: it does not read `messages`.")
+    return tokenizer.with_settings(tokenizer.settings.with_templates({"default": source}))
 
 
 def with_switches(tokenizer: Tokenizer, switches: dict[str, Any] | None) -> Tokenizer:

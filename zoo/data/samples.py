@@ -1,4 +1,4 @@
-"""What is trained of a conversation: each answer after the very tokens that chat sends, up to a token that ends it."""
+"""Conversations as training samples. Each answer follows the same tokens as in chat, and ends with a stop token."""
 
 import json
 import re
@@ -15,6 +15,7 @@ from zoo.errors import ZooError, require_choice
 RULES = 1  # the version of how rows become samples. Raise it with any change, so that no stale store is used.
 MAX_SAMPLE_CHARACTERS = 8_000_000  # in all samples of one conversation
 DROPPABLE = ("reasoning", "tools")
+_USE_TOOLS = "To train on tool calls, pass --data.chat_template a template that has them, as examples/tools.jinja does."
 
 
 class Sample(NamedTuple):
@@ -118,7 +119,9 @@ class ConversationEncoder:
             other = template.prompt_and_answer([*history, fewer], tools)[1]
             if self._end.split(other)[0] == self._end.split(whole)[0]:
                 several = "several " if len(calls) > 1 else ""
-                raise ZooError(f"The chat template has no place for {several}tool calls, as in message {turn + 1}.")
+                raise ZooError(
+                    f"The chat template has no place for {several}tool calls, as in message {turn + 1}.\n{_USE_TOOLS}"
+                )
         if content not in text:
             what = "the text beside the tool calls" if calls else "the assistant's message"
             raise ZooError(f"The chat template leaves {what} out, or a part of it, in message {turn + 1}.")
@@ -179,7 +182,7 @@ class ConversationEncoder:
 
 
 def _require_whole_prompt(template: ChatTemplate, history: list[Message], tools: Any) -> None:
-    """Many templates pass over a role, or over the tools, in silence."""
+    """Many templates silently leave out the tools, or the messages of some role."""
     marks = {turn: f"{STAND_IN}{turn}x" for turn, message in enumerate(history) if message["role"] != "assistant"}
     marked = [message | {"content": message["content"] + marks.get(turn, "")} for turn, message in enumerate(history)]
     text = template.render(marked, tools, ask=True)
@@ -187,7 +190,10 @@ def _require_whole_prompt(template: ChatTemplate, history: list[Message], tools:
         if mark not in text:
             raise ZooError(f"The chat template has no place for message {turn + 1}, of the {history[turn]['role']}.")
     if tools and text == template.render(marked, None, ask=True):
-        raise ZooError("The chat template has no place for the row's tools. To train without, set --data.drop tools.")
+        raise ZooError(
+            "The chat template has no place for the row's tools. If no row calls one, set --data.drop tools.\n"
+            + _USE_TOOLS
+        )
 
 
 def _with_think_block(prompt: str, answer: str, reasoning: str, content: str) -> str:

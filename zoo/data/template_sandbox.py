@@ -36,7 +36,7 @@ class TemplateSandbox(ImmutableSandboxedEnvironment):
                 loop.iter = nodes.Filter(loop.iter, "count_steps", [nodes.Name("messages", "load")], [], None, None)
             self._template = self.from_string(tree.set_environment(self))  # type: ignore[arg-type]
         except (TemplateError, TypeError, SyntaxError, RecursionError) as error:
-            raise ZooError(f"The model's chat template is not valid Jinja: {error}") from None
+            raise ZooError(f"The chat template is not valid Jinja: {error}") from None
 
     def render(self, variables: dict[str, Any]) -> str:
         self._last_step = self.n_steps + MAX_STEPS

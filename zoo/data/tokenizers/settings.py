@@ -82,12 +82,15 @@ class TokenizerSettings:
     def with_files(self, files: dict[str, Any]) -> Self:
         return replace(self, files=self.files | files)
 
-    def with_entries(self, file: str, **entries: Any) -> Self:
-        return self.with_files({file: self.files.get(file, {}) | entries})
-
     def with_templates(self, templates: dict[str, str]) -> Self:
-        files = {name: f"{MORE_TEMPLATES}/{name}.jinja" for name in templates} | {"default": TEMPLATE}
-        return self.with_files({files[name]: text for name, text in templates.items()})
+        """With these in place of all earlier ones. llama.cpp would prefer a template that stayed in the config."""
+        files = {name: x for name, x in self.files.items() if not name.endswith((".jinja", "chat_template.json"))}
+        if config := files.get(TOKENIZER_CONFIG):
+            files[TOKENIZER_CONFIG] = {key: value for key, value in config.items() if key != "chat_template"}
+            if config.get("split_special_tokens"):  # transformers would split the template's markers
+                files[TOKENIZER_CONFIG]["split_special_tokens"] = False
+        paths = {name: f"{MORE_TEMPLATES}/{name}.jinja" for name in templates} | {"default": TEMPLATE}
+        return replace(self, files=files | {paths[name]: text for name, text in templates.items()})
 
     def with_added_tokens(self, tokens: list[dict[str, Any]]) -> Self:
         """With this list, in the form of tokenizer.json, in each file that repeats it."""
@@ -95,7 +98,7 @@ class TokenizerSettings:
         if "added_tokens_decoder" not in self.tokenizer_config:
             return settings
         by_id = {str(token["id"]): {key: token[key] for key in token if key != "id"} for token in tokens}
-        return settings.with_entries(TOKENIZER_CONFIG, added_tokens_decoder=by_id)
+        return settings.with_files({TOKENIZER_CONFIG: self.files[TOKENIZER_CONFIG] | {"added_tokens_decoder": by_id}})
 
     def for_a_new_model(self) -> Self:
         """A model that only borrows the tokenizer keeps nothing but the chat format."""
