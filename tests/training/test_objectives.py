@@ -2,6 +2,7 @@
 
 import copy
 import re
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+import yaml
 
 import zoo
 from tests.data.tokenizer_kinds import write_rows
@@ -134,6 +136,47 @@ def test_a_fork_keeps_the_reference_of_its_parent(zoo_command, base):
     zoo_command(*fork, "--trainer.default_root_dir=fork", "--model.objective.beta=0.2")
     assert saved("fork")["teachers"] == saved("run")["teachers"]
     assert "--plot" in zoo_command("validate", "fork", "--plot=loss.png", status=1)
+
+
+@pytest.mark.parametrize("source", ["base", "exported"])
+def test_a_dpo_run_keeps_its_starting_model(zoo_command, fit, pairs, source):
+    fit("base", "--model.net.context_length=32", "--trainer.max_steps=2")
+    zoo_command("export", "base", "exported")
+    command = ["fit", "--config=dpo.yaml", f"--model.pretrained={source}"]
+    zoo_command(*command, "--trainer.default_root_dir=whole")
+    zoo_command(*command, "--trainer.default_root_dir=run", *callback("Signal", after=5), status=143)
+    shutil.rmtree(source)
+    zoo_command("fit", "--config=run/config.yaml", "--trainer.callbacks=[]")
+    assert_identical("whole", "run")
+    Path("run").rename("moved")
+    scored = re.search(r"val_loss ([\d.]+)", zoo_command("validate", "moved"))
+    assert float(scored[1]) == pytest.approx(metrics("whole")[-1]["val_loss"], abs=1e-4)
+    fork = ["--ckpt_path=moved/checkpoints/last.ckpt", "--trainer.default_root_dir=fork", "--trainer.max_steps=9"]
+    zoo_command("fit", *fork, "--trainer.accelerator=cpu")
+    assert saved("fork")["teachers"] == saved("whole")["teachers"]
+
+
+def test_a_reference_that_is_stored_as_a_path_alone_is_found_there(zoo_command, base):
+    zoo_command("fit", *DPO, "--trainer.default_root_dir=run", "--trainer.max_steps=1")
+    wanted, contents = zoo_command("validate", "run"), torch.load("run/checkpoints/last.ckpt")
+    torch.save(contents | {"reference": contents["reference"]["source"]}, "run/checkpoints/last.ckpt")
+    shutil.rmtree("run/base")
+    assert zoo_command("validate", "run") == wanted
+
+
+def test_scoring_pairs_does_not_load_the_tuned_model_twice(zoo_command, base, monkeypatch):
+    zoo_command("fit", *DPO, "--trainer.default_root_dir=run", "--trainer.max_steps=1")
+    monkeypatch.setattr("zoo.cli.validate.load", lambda source: pytest.fail("It was loaded without its reference."))
+    assert "val_accuracy" in zoo_command("validate", "run")
+
+
+@pytest.mark.parametrize(
+    ("flags", "rate"),
+    [([], 1e-3), (["--model.objective=DPO"], 1e-4), (["--model.lr=3e-3", "--model.objective=DPO"], 3e-3)],
+)
+def test_the_chat_preset_has_a_lower_rate_for_dpo(zoo_command, flags, rate):
+    config = yaml.safe_load(zoo_command("fit", "--config=chat.yaml", *flags, "--print_config"))
+    assert config["model"]["lr"] == rate and "dpo_lr" not in config
 
 
 def test_the_reference_pass_stays_out_of_the_layers_figures(base):

@@ -10,10 +10,10 @@ from zoo.cli.settings import Setting, Settings
 from zoo.components.roles import Decoder, step_listeners
 from zoo.errors import ZooError
 from zoo.io import checkpoint
-from zoo.io.loading import checkpoint_in, load
+from zoo.io.loading import checkpoint_in, load, load_description
 from zoo.models.lengthen import lengthened
 from zoo.objectives import Distillation, MultiTokenPrediction, NextToken
-from zoo.registry import class_and_options, factory_of, flatten
+from zoo.registry import Description, class_and_options, factory_of, flatten
 from zoo.training.by_position import LossByPosition
 from zoo.training.callbacks.display import figures, headline
 from zoo.training.callbacks.seeder import Seeder
@@ -48,21 +48,34 @@ def main(argv: list[str]) -> None:
     settings = Settings(argv if argv[0].startswith("-") else ["--ckpt_path", *argv])
     plot = _take_plot(settings)
     source = _source(settings)
-    with ZooCLI([one for one in settings if one.is_under("trainer")]).building():
-        net, tokenizer = load(source)
+    description, tokenizer = load_description(source)
     file = checkpoint_in(source)
     saved = checkpoint.read(file, verified=False) if file else {}
-    config = ZooCLI([*_data_settings(saved, source, settings, net), *(one for one in settings if not is_part(one))])
+    stored = _data_settings(saved, source, settings, description)
+    config = ZooCLI([*stored, *(one for one in settings if not is_part(one))])
     data_options = config.section("data")
     data_options |= {"tokenizer": tokenizer, "vocab_size": None}
     data = TextData(**data_options)
-    own_length, net = net.context_length, lengthened(net, data.seq_len)
-    data.fit_to(net, training=False)
-    _require_same_split(saved, settings, data)
-    if data.has_pairs and (plot or not _objective_class(saved).reads_pairs):
+    objective = None if plot else _own_objective(saved, data)
+    if data.has_pairs and not (objective and objective.reads_pairs):
         raise ZooError("Preference pairs can score only a DPO run, against its starting model, and give no --plot.")
-    by_position = LossByPosition(net, data.seq_len) if plot else None
-    model = by_position or _with_objective(net, saved, data)
+
+    if objective and objective.uses_reference:  # `load` would give the tuned model alone
+        checkpoint.verify(saved["path"])
+        model = LanguageModel.load_from_checkpoint(saved["path"], map_location="cpu")
+    else:
+        with config.building():
+            net, _ = load(source)
+        own_length, net = net.context_length, lengthened(net, data.seq_len)
+        if plot:
+            model = LossByPosition(net, data.seq_len or own_length)
+        else:
+            model = _with_objective(net, saved) if objective else LanguageModel(net)
+    for module in step_listeners(model) if objective and "run" in saved else ():
+        module.begin_step(max(saved["global_step"] - 1, 0), saved["run"]["max_steps"])
+    data.fit_to(model.net, training=False)
+    _require_same_split(saved, settings, data)
+
     options = config.section("trainer")
     options |= {"precision": options["precision"] or "32-true", "val_check_interval": None}
     ranks = Ranks()
@@ -70,12 +83,12 @@ def main(argv: list[str]) -> None:
     with quiet(), short_errors(), stopper.watching():
         trainer = make_trainer(options | {"callbacks": [*as_list(options["callbacks"]), Seeder(0), ranks, stopper]})
         if trainer.is_global_zero:
-            print(headline(net, data, trainer), *data.notes(), sep="\n", flush=True)
+            print(headline(model.net, data, trainer), *data.notes(), sep="\n", flush=True)
         results = trainer.validate(model, data, verbose=False)
     if trainer.is_global_zero and results:
         print(figures(dict(results[0])))
-        if plot and by_position:
-            by_position.plot(plot, own_length)
+        if plot and isinstance(model, LossByPosition):
+            model.plot(plot, own_length)
 
 
 def _source(settings: Settings) -> str:
@@ -102,32 +115,27 @@ def _require_same_split(saved: checkpoint.Checkpoint, given: Settings, data: Tex
         )
 
 
-def _objective_class(saved: checkpoint.Checkpoint) -> Any:
-    return class_and_options(factory_of(saved.get("recipe", {}).get("objective", "NextToken")))[0]
-
-
-def _with_objective(net: Decoder, saved: checkpoint.Checkpoint, data: TextData) -> LanguageModel:
-    """The run's objective says what its validation is. Those that predict tokens score the plain cross-entropy."""
-    cls = _objective_class(saved)
+def _own_objective(saved: checkpoint.Checkpoint, data: TextData) -> Any:
+    """The class of the run's objective, if it scores this data by something other than the plain cross-entropy."""
+    cls: Any = class_and_options(factory_of(saved.get("recipe", {}).get("objective", "NextToken")))[0]
     if cls in (NextToken, MultiTokenPrediction, Distillation) or (cls.reads_pairs and not data.has_pairs):
-        return LanguageModel(net)
+        return None
     if stored := saved.get("run", {}).get("identity", {}).get(f"{cls.__name__} (its code)"):
         checkpoint.require_same_code(saved, cls, stored)
-    if cls.uses_reference:
-        model = LanguageModel.load_from_checkpoint(saved["path"], map_location="cpu")
-    else:
-        model = LanguageModel(net, objective=saved["recipe"]["objective"])
-        model.teachers.put_back(saved)
-        weights = {key: value for key, value in saved["state_dict"].items() if key.startswith("objective.")}
-        model.load_state_dict(weights, strict=False)
-    for module in step_listeners(model) if "run" in saved else ():
-        module.begin_step(max(saved["global_step"] - 1, 0), saved["run"]["max_steps"])
+    return cls
+
+
+def _with_objective(net: Decoder, saved: checkpoint.Checkpoint) -> LanguageModel:
+    model = LanguageModel(net, objective=saved["recipe"]["objective"])
+    model.teachers.put_back(saved)
+    weights = {key: value for key, value in saved["state_dict"].items() if key.startswith("objective.")}
+    model.load_state_dict(weights, strict=False)
     return model
 
 
-def _data_settings(saved: checkpoint.Checkpoint, source: str, given: Settings, net: Decoder) -> list[Setting]:
-    """Those of the source's own run that still apply. A model with no run gets about 4,096 tokens per batch."""
-    outdated = set[str]()
+def _data_settings(saved: checkpoint.Checkpoint, source: str, given: Settings, net: Description) -> list[Setting]:
+    """The data settings of the source's run that still apply. A model with no run gets about 4,096 tokens per batch."""
+    outdated = {"data.chat_template"}  # the tokenizer has it
     if given.has("data.path"):  # the run's way of reading its own files says nothing about these
         outdated |= {"data.val_path", "data.encoding", "data.field", "data.conversations"}
         outdated |= {"data.special_tokens", "data.chat_template_kwargs"}  # the tokenizer has them
@@ -136,7 +144,7 @@ def _data_settings(saved: checkpoint.Checkpoint, source: str, given: Settings, n
     stored = stored_settings(saved, source)
     if kept := [setting for setting in stored if setting.is_under("data") and setting.key not in outdated]:
         return kept
-    seq_len = ZooCLI(given).config.data.seq_len or net.context_length
+    seq_len = ZooCLI(given).config.data.seq_len or net["init_args"].get("context_length", 4096)
     return [Setting("data.global_batch_size", max(1, 4096 // max(seq_len, 1)))]
 
 

@@ -44,8 +44,13 @@ def read(source: str, folder: Path, dtype: torch.dtype) -> tuple[Decoder, Tokeni
 
 def read_description(source: str, folder: Path) -> tuple[Description, Tokenizer]:
     config = read_json(folder / "config.json")
-    is_ours = config.get("model_type") == remote.MODEL_TYPE
-    description = config["net"] if is_ours else family_and_description(config)[1]
+    if config.get("model_type") == remote.MODEL_TYPE:
+        description = remote.read_description(source, config)
+    else:
+        try:
+            _, description = family_and_description(config)
+        except ZooError as error:
+            raise ZooError(f"{source}: {error}") from None
     return description, read_tokenizer(source, description["init_args"].get("vocab_size", sys.maxsize))
 
 

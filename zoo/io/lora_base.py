@@ -1,4 +1,4 @@
-"""The base of a LoRA run: where it came from, whether it is still the same, and the copy that the run keeps."""
+"""The model that a LoRA or DPO run starts from: its source, whether it is unchanged, and the run's copy of it."""
 
 import shutil
 import zlib
@@ -31,7 +31,7 @@ class ModelSource:
     stamps: dict[Path, tuple[int, int]]  # of the files, as they were when they were read
     base: "ModelSource | None" = None  # that of a LoRA run or a PEFT adapter
     fingerprint: str = ""  # of the weights, which shows whether they were edited since
-    is_lora_base: bool = False
+    is_base: bool = False  # whether checkpoints leave these weights out
     is_peft_adapter: bool = False
 
 
@@ -47,7 +47,7 @@ def require_unchanged(source: ModelSource) -> None:
 
 def record_base(net: Decoder) -> dict[str, Any]:
     """Mark a net as a base that checkpoints leave out, and return what they say of it."""
-    net.source = source = replace(net.source, fingerprint=weights_fingerprint(net), is_lora_base=True)
+    net.source = source = replace(net.source, fingerprint=weights_fingerprint(net), is_base=True)
     return {
         "source": source.location,
         "as_given": source.as_given,
@@ -58,8 +58,8 @@ def record_base(net: Decoder) -> dict[str, Any]:
 
 
 def keep_base(net: Decoder, folder: Path) -> Path | None:
-    """Put the base of a net with LoRA adapters into its run folder, and return the copy. Any other net has none."""
-    if net.source and net.source.is_lora_base:
+    """Put the files of a net that `record_base` has marked into the run folder, and return the copy."""
+    if net.source and net.source.is_base:
         return _keep(net.source, folder / "base")
     if any(isinstance(weight, Int8Matrix) for weight in net.parameters()):
         raise ZooError("8-bit weights cannot be trained. Set lora, or load the model in another dtype.")
@@ -81,14 +81,11 @@ def _keep(source: ModelSource, home: Path) -> Path:
 
 def _copy_files(source: ModelSource, target: Path) -> None:
     for file in filter(Path.exists, source.stamps):
-        _link_or_copy(file, target / file.relative_to(source.path))
+        copy = target / file.relative_to(source.path)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        # Settings are always copied, since programs and editors overwrite those in place.
+        (shutil.copyfile if file.suffix in (".json", ".jinja") else link_or_copy)(file, copy)
     require_unchanged(source)
-
-
-def _link_or_copy(file: Path, copy: Path) -> None:
-    """Settings are always copied, since programs and editors overwrite those in place."""
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    (shutil.copyfile if file.suffix in (".json", ".jinja") else link_or_copy)(file, copy)
 
 
 def _kept_in(home: Path, name: str) -> Path | None:

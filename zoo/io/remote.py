@@ -19,7 +19,8 @@ from zoo.files import read_json, write_text
 from zoo.io.checkpoint import description_in
 from zoo.io.dtypes import float_dtype
 from zoo.io.excerpts import excerpts
-from zoo.io.weights import read_tensors, write_tensors
+from zoo.io.weight_files import mapped_tensors, weight_files
+from zoo.io.weights import write_tensors
 from zoo.models.build import build_empty, build_with_weights
 from zoo.plugins import load_plugins
 from zoo.registry import PARTS, Description, is_built_in, options, register
@@ -106,6 +107,14 @@ def sample_logits(folder: Path) -> torch.Tensor:
 
 def read_model(source: str, config: dict[str, Any], dtype: torch.dtype) -> Decoder:
     """The model, from parts that are already registered. This runs no code from the folder and imports nothing."""
+    description = read_description(source, config)
+    stored = {name: tensor for path in weight_files(source) for name, tensor in mapped_tensors(path).items()}
+    names = first_names(build_empty(description, dtype))
+    tied = {key: stored[first] for key, first in names.items() if first in stored}
+    return build_with_weights(description, tied | stored, dtype)
+
+
+def read_description(source: str, config: dict[str, Any]) -> Description:
     if config.get("zoo_format") != FORMAT:
         raise ZooError(f"{source} has format version {config.get('zoo_format')}, not {FORMAT}. Upgrade zoo.")
     try:
@@ -116,11 +125,7 @@ def read_model(source: str, config: dict[str, Any], dtype: torch.dtype) -> Decod
                 given[name] = coerce(given[name], known[name].annotation)
     except (KeyError, TypeError, AttributeError) as error:
         raise ZooError(f"{source}: config.json does not describe a model ({error!r}).") from None
-    stored = read_tensors(source)
-    tied = {
-        key: stored[first] for key, first in first_names(build_empty(description, dtype)).items() if first in stored
-    }
-    return build_with_weights(description, tied | stored, dtype)
+    return description
 
 
 def load_users_parts(folder: Path) -> None:

@@ -15,7 +15,7 @@ from zoo.io.families.family import Config, Family
 from zoo.io.families.table import Interleaved, View, flatten
 from zoo.io.quantised import dequantised
 from zoo.io.tensor_files import write_file
-from zoo.io.weight_files import INDEX, StoredTensor, mapped_tensors, stored_tensors, weight_files
+from zoo.io.weight_files import INDEX, StoredTensor, stored_tensors
 
 SHARD_BYTES = 2 * 10**9
 
@@ -55,7 +55,7 @@ class StoredWeights:
     def copy_into(self, net: Any) -> None:
         views = self._views(net)
         for name, view in views.items():
-            is_repeat = name == self.head and _is_tied(net) and self.embedding in views
+            is_repeat = name == self.head and is_tied(net) and self.embedding in views
             for target, piece in _pieces(view, self.tensors[name]):
                 if not is_repeat:
                     target.copy_(piece)
@@ -66,10 +66,9 @@ class StoredWeights:
 
     def _views(self, net: Any) -> dict[str, View]:
         views = _table(net, self.family, self.shapes) | {self.head: net.head.weight}
-        if _is_tied(net):  # the files hold either or both
-            absent = [name for name in (self.head, self.embedding) if name not in self.shapes]
-            if absent:
-                del views[absent[0]]
+        absent = [name for name in (self.head, self.embedding) if name not in self.shapes]
+        if absent and is_tied(net):  # the files may hold either or both
+            del views[absent[0]]
         return views
 
 
@@ -104,7 +103,7 @@ def _read(stored: StoredTensor, first: int, end: int) -> Tensor:
 def write_weights(net: Any, family: Family, folder: Path, dtype: torch.dtype) -> None:
     """Write a model's weights under a family's names."""
     views = {family.prefix + name: view for name, view in _table(net, family, {}).items()}
-    if not _is_tied(net):
+    if not is_tied(net):
         views[f"{family.head}.weight"] = net.head.weight
     dtypes = {name: torch.float32 if name.endswith(family.in_fp32) else dtype for name in views}
     write_tensors(views, dtypes, folder)
@@ -125,11 +124,6 @@ def write_tensors(views: Mapping[str, View], dtypes: dict[str, torch.dtype], fol
         write_json(folder / INDEX, {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename})
 
 
-def read_tensors(source: str) -> dict[str, Tensor]:
-    """Every stored tensor, mapped from its file."""
-    return {name: tensor for path in weight_files(source) for name, tensor in mapped_tensors(path).items()}
-
-
 def _table(net: Any, family: Family, stored: Mapping[str, tuple[int, ...]]) -> dict[str, View]:
     """Views of every weight but the head."""
     views = flatten(family.table(net), stored)
@@ -139,5 +133,5 @@ def _table(net: Any, family: Family, stored: Mapping[str, tuple[int, ...]]) -> d
     return views
 
 
-def _is_tied(net: Any) -> bool:
+def is_tied(net: Any) -> bool:
     return net.head.weight is net.embedding.weight

@@ -1,5 +1,6 @@
 """Keeping an objective's teachers apart from the model that is trained."""
 
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -7,24 +8,26 @@ from torch import Tensor, nn
 from zoo.components.roles import Decoder
 from zoo.components.terms import collect
 from zoo.errors import ZooError
-from zoo.io.lora_base import weights_fingerprint
+from zoo.io.lora_base import keep_base, record_base, weights_fingerprint
 from zoo.kernels.collectives import all_gather_objects
 from zoo.objectives import Objective
 from zoo.optim.shards import is_sharded, local
 from zoo.runs.contents import weights_hash
 
-_REFERENCE = "objective.reference.net."
-
 
 class Teachers:
-    """Drops the terms that their parts add, and leaves their weights out of checkpoints while those are unchanged."""
+    """Drops the teachers' auxiliary losses, and leaves their weights out of checkpoints while those are unchanged.
+
+    An objective's copy of the starting model is a teacher too. It is left out only if it can be loaded again.
+    """
 
     def __init__(self, objective: Objective) -> None:
         self.nets = {f"objective.{name}.": net for name, net in objective.teachers().items()}
         self.hashes = {prefix: weights_hash(net.state_dict(prefix=prefix)) for prefix, net in self.nets.items()}
-        self._reference_source = _source_of(self.nets[_REFERENCE]) if _REFERENCE in self.nets else None
+        self._reference: Any = objective.reference.net if objective.uses_reference else None
+        self._reference_base = _record_if_on_disk(self._reference)
         self._collecting: list[Any] = []
-        self._shard_hashes: dict[str, str | None] = {}  # from when the whole was as at first; None once it has moved
+        self._shard_hashes: dict[str, str | None] = {}  # of this rank's unchanged shards; None if they changed
         for net in self.nets.values():
             net.eval()
             net.register_forward_pre_hook(self._before_call)
@@ -37,14 +40,18 @@ class Teachers:
     def _after_call(self, net: nn.Module, args: Any, output: Any) -> None:
         self._collecting.pop().__exit__(None, None, None)
 
+    def keep_reference(self, folder: Path) -> Path | None:
+        """Put the starting model into the run folder, if checkpoints leave it out, and return the copy."""
+        return keep_base(self._reference, folder) if self._reference_base else None
+
     def leave_out(self, saved: dict[str, Any]) -> None:
-        """One that training has moved stays in, as does a copy of the starting model that has no source."""
         state: dict[str, Tensor] = saved["state_dict"]
-        for prefix, original in self.hashes.items():
+        if self._reference_base:
+            saved["reference"] = self._reference_base
+        for prefix, net in self.nets.items():
             weights = {name: tensor for name, tensor in state.items() if name.startswith(prefix)}
-            if (prefix != _REFERENCE or self._reference_source) and self._is_unchanged(prefix, weights):
-                saved |= {"reference": self._reference_source} if prefix == _REFERENCE else {}
-                saved.setdefault("teachers", {})[prefix] = original
+            if (net is not self._reference or self._reference_base) and self._is_unchanged(prefix, weights):
+                saved.setdefault("teachers", {})[prefix] = self.hashes[prefix]
                 for name in weights:
                     del state[name]
 
@@ -64,8 +71,8 @@ class Teachers:
             saved["state_dict"] |= self.nets[prefix].state_dict(prefix=prefix)
 
 
-def _source_of(net: Decoder) -> str | None:
-    """What `zoo.load` would give these very weights from."""
-    source = net.source
-    is_as_loaded = source and source.loaded_as == "float32" and source.fingerprint == weights_fingerprint(net)
-    return source.location if is_as_loaded else None
+def _record_if_on_disk(net: Decoder | None) -> dict[str, Any] | None:
+    """What a checkpoint says of the net's source. None unless `zoo.load` would give exactly these weights from it."""
+    if net is None or net.source is None or net.source.loaded_as != "float32":
+        return None
+    return record_base(net) if net.source.fingerprint == weights_fingerprint(net) else None
