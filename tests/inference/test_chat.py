@@ -40,7 +40,8 @@ def greedy(net, prompt, cache):
 
 @pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)
 def test_a_kept_cache_gives_the_tokens_of_a_new_one(block):
-    net, cache, prompt = net_of(block, 24), PromptCache(), [1, 2, 3, 4, 5]
+    net, prompt = net_of(block, 24), [1, 2, 3, 4, 5]
+    cache = PromptCache(net)
     read = watch(net)
     prompt += [*greedy(net, prompt, cache), 6, 7]
     read.clear()
@@ -54,7 +55,8 @@ def test_a_call_that_was_interrupted_leaves_no_trace(block):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    net, cache = net_of(block), PromptCache()
+    net = net_of(block)
+    cache = PromptCache(net)
     prompt = [1, 2, *greedy(net, [1, 2], cache), 3]
     with net.blocks[0].register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
         greedy(net, prompt, cache)
@@ -128,3 +130,14 @@ def test_the_chat_preset_refuses_a_table_that_holds_no_conversations(fit, zoo_co
     flags = ["--model.pretrained=base", "--data.path=qa.csv", "--data.seq_len=16"]
     error = zoo_command("fit", "--config=chat.yaml", *flags, status=1)
     assert "prompt and completion" in error
+
+
+def test_an_answer_does_not_walk_the_modules_for_each_token(monkeypatch):
+    def n_walks(n_tokens):
+        net, walks = net_of(), []
+        modules = net.modules
+        monkeypatch.setattr(net, "modules", lambda: walks.append(1) or modules())
+        list(Chat(net, ByteTokenizer(), max_new_tokens=n_tokens, temperature=0).answer("a"))
+        return len(walks)
+
+    assert n_walks(8) == n_walks(2)

@@ -18,7 +18,7 @@ TEXT = "日本語の文 é🙂 and words "
 
 
 def streamed(monkeypatch, tokenizer, ids):
-    monkeypatch.setattr("zoo.inference.text.new_tokens", lambda *_, **options: enumerate(ids))
+    monkeypatch.setattr("zoo.inference.text.new_tokens", lambda *_, **options: ((0, token) for token in ids))
     return stream(None, tokenizer, "a")
 
 
@@ -68,6 +68,10 @@ def test_only_a_pipe_gets_escape_codes(terminal, wanted, zoo_command, monkeypatc
 PROMPTS = ["the cat", "", " a\nb ", "é🙂", "a prompt that is longer than the whole context", "x", "the cat"]
 
 
+def joined(texts):
+    return ["".join(pieces) for pieces in texts]
+
+
 def noisy_model(attn=zoo.MultiHeadAttention):
     block = partial(zoo.TransformerDecoderBlock, attn=attn)
     net = sharpen(zoo.GPT(257, 16, 2, 2, 24, block=block, tie_head=False))
@@ -87,8 +91,8 @@ def test_batches_give_each_prompt_the_text_that_it_gets_alone(attn, options):
     stop = [whole[0][4:6], whole[3][7]]
     stopped = alone(stop=stop)
     assert len(set(map(len, stopped))) > 1
-    assert list(completions(net, tokenizer, PROMPTS, 10, batch_size=3, **options)) == whole
-    assert list(completions(net, tokenizer, PROMPTS, 10, batch_size=3, stop=stop, **options)) == stopped
+    assert joined(completions(net, tokenizer, PROMPTS, 10, batch_size=3, **options)) == whole
+    assert joined(completions(net, tokenizer, PROMPTS, 10, batch_size=3, stop=stop, **options)) == stopped
 
 
 def test_a_batch_ends_when_its_last_text_does():
@@ -101,7 +105,7 @@ def test_a_batch_ends_when_its_last_text_does():
     net = zoo.GPT(257, 16, 2, 1, 24).train()
     zoo.generate(net, [[1]], 1)  # its first use of the cache is checked, with calls of its own
     net.register_forward_hook(recite)
-    assert list(completions(net, ByteTokenizer(), ["a", "bb", "c"], 9, 0.0, stop=".")) == ["ab", "x", "klmn"]
+    assert joined(completions(net, ByteTokenizer(), ["a", "bb", "c"], 9, 0.0, stop=".")) == ["ab", "x", "klmn"]
     assert calls == [3] * 5 and net.training
 
 

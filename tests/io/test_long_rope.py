@@ -62,9 +62,9 @@ def test_generation_reads_the_text_again_at_the_switch_and_a_bare_cache_refuses_
         assert new == [theirs(torch.tensor([prompt + new[:n]])).logits[0, -1].argmax().item() for n in range(8)]
     embedded = zoo.generate(net, [prompts[0][3:]], 8, temperature=0.0, embeddings=net.embedding(tokens[:, :3]))
     assert embedded == zoo.generate(net, prompts[:1], 8, temperature=0.0)
-    kept = PromptCache()
+    kept = PromptCache(net)
     for length in (14, 16, 17, 18, 24, 19, 15):
-        assert_same_logits(kept.next_logits(net, tokens[0, :length].tolist()), theirs(tokens[:, :length]).logits[:, -1])
+        assert_same_logits(kept.next_logits(tokens[0, :length].tolist()), theirs(tokens[:, :length]).logits[:, -1])
 
     net(tokens[:, :16], cache=(cache := zoo.KVCache(24)))
     with pytest.raises(ValueError, match="out of date"):

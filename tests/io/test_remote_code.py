@@ -164,3 +164,17 @@ def test_a_family_comes_first_and_what_cannot_open_is_refused():
         with pytest.raises(ZooError, match=message):
             export(net, ByteTokenizer(), "out", remote_code=True)
     assert not Path("out").exists()
+
+
+@torch.no_grad()
+def test_generation_reads_the_text_again_where_long_rope_switches():
+    factors = {"short_factor": [1.0, 1.3, 1.6, 2.0], "long_factor": [2.0, 4.0, 7.0, 9.0]}
+    positions = partial(zoo.LongRotaryPositions, original_context_length=8, **factors)
+    net = sharpen(zoo.LoopedGPT(257, 16, 2, 2, 32, positions=positions)).eval()
+    export(net, ByteTokenizer(), "out", remote_code=True)
+    options = {"max_new_tokens": 8, "eos_token_id": None, "return_dict_in_generate": True, "output_logits": True}
+    output = opened().generate(TOKENS, attention_mask=MASK, **options)
+    for row, start in enumerate((0, 2)):  # the rows switch at different steps
+        for step, logits in enumerate(output.logits):
+            wanted = net(output.sequences[row, None, start : 5 + step])[0, -1]
+            torch.testing.assert_close(logits[row], wanted, atol=1e-4, rtol=1e-4)

@@ -38,7 +38,7 @@ def main(argv: list[str]) -> None:
 
 def _continue_prompt(args: Namespace) -> None:
     require_utf8(args.prompt, "--prompt")
-    options = generation_options(args)
+    options = generation_options(args)  # which are checked before the model loads
     pieces = stream(*open_model(args), args.prompt, **options)
     first = next(pieces, "")  # so that a refusal leaves stdout empty
     print(for_stdout(args.prompt + first), end="", flush=True)
@@ -51,8 +51,8 @@ def _continue_prompt(args: Namespace) -> None:
 def _continue_file(args: Namespace) -> None:
     prompts, options = _read_prompts(local_path(args.prompts)), generation_options(args)
     texts = completions(*open_model(args), prompts, batch_size=args.batch_size, **options)
-    for prompt, text in zip(prompts, texts, strict=True):
-        print(json.dumps({"prompt": prompt, "completion": text}), flush=True)
+    for prompt, pieces in zip(prompts, texts, strict=True):
+        print(json.dumps({"prompt": prompt, "completion": "".join(pieces)}), flush=True)
 
 
 def _read_prompts(path: Path) -> list[str]:

@@ -65,7 +65,7 @@ def add_device_flags(parser: Parser) -> None:
 
 
 def generation_options(args: Namespace) -> dict[str, Any]:
-    """The keyword arguments of `stream` and of `Chat`. Bad values are refused here, with no model loaded."""
+    """The keyword arguments of `completions` and of `Chat`. Bad values are refused here, with no model loaded."""
     require_within(0, math.inf, max_new_tokens=args.max_new_tokens)
     require_positive(stride=args.stride)
     Sampler(args.temperature, args.top_k, args.top_p, seed=0)

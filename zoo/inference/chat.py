@@ -14,7 +14,7 @@ from zoo.inference.text import as_text, replaced
 
 
 class Chat:
-    """Keeps the messages so far and the model's cache of them. The options are those of `stream`.
+    """Keeps the messages so far and the model's cache of them. The options are those of `completions`.
 
     Example:
         chat = Chat(*zoo.load("runs/mine"), system="Be brief.")
@@ -22,7 +22,7 @@ class Chat:
 
     Args:
         chat_template_kwargs: The template's switches, such as {"enable_thinking": False}.
-        notify: Is told, in a sentence, when the model can no longer read all that was said.
+        notify: Called with a sentence for the user when the conversation no longer fits the context.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class Chat:
         self.max_new_tokens, self.stop, self.special_tokens, self.notify = max_new_tokens, stop, special_tokens, notify
         self.system: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self.turns: list[Message] = []  # questions and answers in turn
-        self._sampler, self._cache = Sampler(temperature, top_k, top_p, seed), PromptCache()
+        self._sampler, self._cache = Sampler(temperature, top_k, top_p, seed), PromptCache(net)
         self._stride, self._compiled = stride, CompiledDecoder(net) if compile else None
 
     def answer(self, text: str) -> Generator[str, None, None]:
@@ -69,7 +69,7 @@ class Chat:
             self.turns += [question, {"role": "assistant", "content": self._without_markers(answer, written)}]
 
     def _without_markers(self, answer: str, written: list[int]) -> str:
-        """A special token that has no place in a message would come back to the model as plain text."""
+        """Remove the special tokens that a message cannot hold: the next prompt would encode them as plain text."""
         for marker, token in self.tokenizer.markers.ids.items():
             if token in written and marker not in self.template.answer_tokens and not self.special_tokens:
                 answer = answer.replace(marker, "")

@@ -21,16 +21,17 @@ MIN_CAPACITY = 2048  # of a PromptCache
 
 
 class PromptCache:
-    """One sequence's cache, which outlives a prompt, so that the next is read only from where it differs."""
+    """Keeps one sequence's cache between prompts, so that each is read only from where it differs from the last."""
 
-    def __init__(self) -> None:
+    def __init__(self, net: Decoder) -> None:
+        self._net, self._switches = net, switch_lengths(net)
         self._tokens: list[int] = []
         self.cache = KVCache(0)
 
-    def next_logits(self, net: Decoder, tokens: list[int]) -> Tensor:
+    def next_logits(self, tokens: list[int]) -> Tensor:
         """(1, vocab_size) logits for what follows `tokens`."""
-        n_shared = len(commonprefix([self._tokens, tokens[:-1]]))  # noqa: RUF071
-        if any(n_shared <= length < max(len(self._tokens), len(tokens)) for length in switch_lengths(net)):
+        net, n_shared = self._net, len(commonprefix([self._tokens, tokens[:-1]]))  # noqa: RUF071
+        if any(n_shared <= length < max(len(self._tokens), len(tokens)) for length in self._switches):
             n_shared = 0
         self._tokens = []  # a call that is interrupted leaves the cache half written
         if not (n_shared and len(tokens) <= self.cache.capacity and self.cache.rewind(n_shared)):
@@ -110,10 +111,7 @@ def new_tokens(
     require_within(1, net.context_length + 1, stride=stride)
     rows = [_first_tokens(net, prompt, may_be_empty="embeddings" in conditions) for prompt in prompts]
     unfinished = set(range(len(rows)))
-    if conditions:
-        logits = _conditioned_logits(net, rows, limit, compiled, **conditions)
-    else:
-        logits = _next_logits(net, rows, limit, stride, prompt_cache, compiled)
+    logits = _next_logits(net, rows, limit, stride, prompt_cache, compiled, conditions)
     was_training = net.training
     net.eval()
     try:
@@ -155,65 +153,55 @@ def _next_logits(
     stride: int,
     prompt_cache: PromptCache | None,
     compiled: CompiledDecoder | None,
+    conditions: dict[str, Any],
 ) -> Iterator[Tensor]:
     """Yield (B, vocab_size) logits for what follows `rows`. The caller adds one token to each row in between."""
-    device, context = next(net.parameters()).device, net.context_length
-    if not decodes_from_cache(net):
-        while True:
-            inputs = [torch.tensor([_latest(row, context, stride)], device=device) for row in rows]
-            yield torch.cat([net(tokens)[:, -1] for tokens in inputs])
+    context, embeddings = net.context_length, conditions.get("embeddings")
+    if embeddings is not None and (embeddings.dim() != 3 or len(embeddings) != len(rows)):
+        raise ZooError(f"embeddings must have the shape ({len(rows)}, P, d_model), but has {tuple(embeddings.shape)}.")
+    n_ahead = 0 if embeddings is None else embeddings.size(1)
+    if conditions and (total := n_ahead + max(map(len, rows)) + limit - 1) > context:  # cropping would lose them
+        raise ZooError(f"That needs {total} positions, but context_length is {context}. Lower max_new_tokens.")
 
-    while True:  # the text is read again where its positions switch, and cropped once the context is full
+    has_cache, switches = decodes_from_cache(net), switch_lengths(net)
+    while not has_cache:  # such a model may mishandle padding too, so it reads each row alone
+        alone = [_read(net, [_latest(row, context, stride)], _of_row(conditions, n)) for n, row in enumerate(rows)]
+        yield torch.cat(alone)
+    # The text is read again where its positions switch, once the context is full, and if compiled code fails.
+    while True:
         latest = [_latest(row, context, stride) for row in rows]
-        width = max(map(len, latest))
-        n_steps = min(context - width, limit, _steps_to_switch(net, list(map(len, latest))))
+        lengths = [n_ahead + len(row) for row in latest]
+        to_switches = [switch - length for switch in switches for length in lengths if length <= switch]
+        n_steps = min(context - max(lengths), limit, *to_switches)
         if prompt_cache is not None:
-            yield prompt_cache.next_logits(net, latest[0])
+            yield prompt_cache.next_logits(latest[0])
             cache = prompt_cache.cache
         else:
-            cache = KVCache(width + n_steps)
-            yield _read(net, latest, cache, device)
-        if prompt_cache is None or (compiled is not None and not compiled.has_failed):  # else it takes its own steps
+            cache = KVCache(max(lengths) + n_steps)
+            yield _read(net, latest, conditions | {"cache": cache, "last_only": True})
+        # Uncompiled, a PromptCache also takes the single steps, so that it holds them for the next prompt.
+        if prompt_cache is None or (compiled is not None and not compiled.has_failed):
             yield from _steps(net, cache, rows, n_steps, compiled)
 
 
-@torch.inference_mode()
-def _conditioned_logits(
-    net: Any,
-    rows: list[list[int]],
-    limit: int,
-    compiled: CompiledDecoder | None,
-    embeddings: Tensor | None = None,
-    **masks: Any,
-) -> Iterator[Tensor]:
-    """`_next_logits` after embeddings, a prefix or a memory. Cropping would lose those, so all must fit the context."""
-    if embeddings is not None and (embeddings.dim() != 3 or len(embeddings) != len(rows)):
-        raise ZooError(f"embeddings must have the shape ({len(rows)}, P, d_model), but has {tuple(embeddings.shape)}.")
-    n_ahead, device = 0 if embeddings is None else embeddings.size(1), next(net.parameters()).device
-    if (total := n_ahead + max(map(len, rows)) + limit - 1) > net.context_length:
-        raise ZooError(
-            f"That needs {total} positions, but context_length is {net.context_length}. Lower max_new_tokens."
-        )
+def _read(net: Any, rows: list[list[int]], options: dict[str, Any]) -> Tensor:
+    """The last logits of rows that are padded on the left. `options` go to the net."""
+    device, width = next(net.parameters()).device, max(map(len, rows))
+    tokens: Any = torch.tensor([[0] * (width - len(row)) + row for row in rows], dtype=torch.long, device=device)
+    marks = [[False] * (width - len(row)) + [True] * len(row) for row in rows]
+    is_token = torch.tensor(marks, dtype=torch.bool, device=device)
+    if (embeddings := options.get("embeddings")) is not None:
+        is_token = F.pad(is_token, (embeddings.size(1), 0), value=True)
+        order = is_token.byte().argsort(dim=1, stable=True)  # the padding goes ahead of the embeddings
+        joined = torch.cat([embeddings, net.embedding(tokens)], 1).take_along_dim(order[..., None], 1)
+        tokens, is_token, options = None, is_token.gather(1, order), options | {"embeddings": joined}
+    if min(map(len, rows)) < width:
+        options = options | {"attention_mask": is_token}
+    return net(tokens, **options)[:, -1]
 
-    def read(cache: KVCache | None, chosen: slice = slice(None)) -> Tensor:
-        tokens, is_token = _left_padded(rows[chosen], device)
-        given = {name: x[chosen] if isinstance(x, Tensor) and x.dim() else x for name, x in masks.items()}
-        if embeddings is not None:
-            is_token = F.pad(is_token, (n_ahead, 0), value=True)
-            order = is_token.byte().argsort(dim=1, stable=True)  # the padding goes ahead of the embeddings
-            joined = torch.cat([embeddings[chosen], net.embedding(tokens)], 1)
-            given["embeddings"], is_token = joined.take_along_dim(order[..., None], 1), is_token.gather(1, order)
-        given["attention_mask"] = None if is_token.all() else is_token
-        return net(tokens if embeddings is None else None, cache=cache, last_only=True, **given)[:, -1]
 
-    has_cache = decodes_from_cache(net)
-    while not has_cache:  # such a model may mishandle padding too
-        yield torch.cat([read(None, slice(row, row + 1)) for row in range(len(rows))])
-    while True:  # the text is read again where its positions switch, or if compiled code fails and loses its cache
-        lengths = [n_ahead + len(row) for row in rows]
-        n_steps = min(total - max(lengths), _steps_to_switch(net, lengths))
-        yield read(cache := KVCache(total))
-        yield from _steps(net, cache, rows, n_steps, compiled)
+def _of_row(conditions: dict[str, Any], row: int) -> dict[str, Any]:
+    return {name: x[row : row + 1] if isinstance(x, Tensor) and x.dim() else x for name, x in conditions.items()}
 
 
 def _steps(
@@ -227,27 +215,7 @@ def _steps(
         yield net(torch.tensor([row[-1:] for row in rows], device=device), cache=cache)[:, -1]
 
 
-def _steps_to_switch(net: Decoder, lengths: list[int]) -> int:
-    """How many tokens rows of these lengths can gain before the cache of one is out of date."""
-    ahead = (switch - length for switch in switch_lengths(net) for length in lengths if length <= switch)
-    return min(ahead, default=net.context_length)
-
-
 def _latest(row: list[int], context: int, stride: int) -> list[int]:
     """The end of a row that fits the context. Its start moves in whole strides."""
     n_strides = math.ceil(max(len(row) - context, 0) / stride)
     return row[n_strides * stride :]
-
-
-def _read(net: Decoder, rows: list[list[int]], cache: KVCache, device: torch.device) -> Tensor:
-    """Fill the cache with rows that are padded on the left, and return their last logits."""
-    tokens, is_token = _left_padded(rows, device)
-    is_even = len(set(map(len, rows))) == 1
-    return net(tokens, attention_mask=None if is_even else is_token, cache=cache, last_only=True)[:, -1]
-
-
-def _left_padded(rows: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:
-    width = max(map(len, rows))
-    tokens = torch.tensor([[0] * (width - len(row)) + row for row in rows], dtype=torch.long, device=device)
-    is_token = [[False] * (width - len(row)) + [True] * len(row) for row in rows]
-    return tokens, torch.tensor(is_token, dtype=torch.bool, device=device)

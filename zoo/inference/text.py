@@ -4,8 +4,9 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from itertools import takewhile, tee
+from itertools import chain, takewhile, tee
 from os.path import commonprefix
+from typing import Any
 
 from zoo.components.roles import Decoder
 from zoo.data.tokenizers import Tokenizer
@@ -19,30 +20,9 @@ _CHARACTER = 4  # the most tokens that one character takes
 CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 
 
-def stream(
-    net: Decoder,
-    tokenizer: Tokenizer,
-    prompt: str = "",
-    max_new_tokens: int = 64,
-    temperature: float = 1.0,
-    *,
-    top_k: int | None = None,
-    top_p: float = 1.0,
-    seed: int | None = None,
-    stop: str | Sequence[str] = (),
-    special_tokens: bool = False,
-    stride: int = 1,
-    compile: bool = False,
-) -> Iterator[str]:
-    """Yield the text that follows a prompt, in pieces that never split a character. Options are those of `generate`.
-
-    It ends at any of the model's end tokens, or just before the first of the `stop` strings. With `special_tokens`,
-    a marker in the prompt, such as `<|im_start|>`, is read as that token.
-    """
-    ids = prompt_ids(tokenizer, prompt, special_tokens)
-    sampler, compiled = Sampler(temperature, top_k, top_p, seed), CompiledDecoder(net) if compile else None
-    pairs = new_tokens(net, [ids], max_new_tokens, [sampler], tokenizer.end_tokens, stride=stride, compiled=compiled)
-    return as_text(tokenizer, ids, (token for _, token in pairs), stop)
+def stream(net: Decoder, tokenizer: Tokenizer, prompt: str = "", *args: Any, **options: Any) -> Iterator[str]:
+    """Yield the pieces of one prompt's completion. The other arguments are those of `completions`."""
+    return chain.from_iterable(completions(net, tokenizer, [prompt], *args, **options))
 
 
 def completions(
@@ -60,8 +40,12 @@ def completions(
     special_tokens: bool = False,
     stride: int = 1,
     compile: bool = False,
-) -> Iterator[str]:
-    """For each prompt in turn, yield the whole text that `stream` gives. A batch ends once all its texts have."""
+) -> Iterator[Iterator[str]]:
+    """For each prompt, yield its completion as pieces that never split a character. Read each before the next.
+
+    A completion ends at any of the model's end tokens, or just before the first of the `stop` strings. With
+    `special_tokens`, a marker in a prompt, such as `<|im_start|>`, is read as that token. See `generate` for the rest.
+    """
     compiled, ends = CompiledDecoder(net) if compile else None, tokenizer.end_tokens
     for start in range(0, len(prompts), batch_size):
         batch = [prompt_ids(tokenizer, prompt, special_tokens) for prompt in prompts[start : start + batch_size]]
@@ -70,11 +54,11 @@ def completions(
             # Each row reads its own copy of the batch's tokens, and the model runs only when one needs more.
             for row, copy in enumerate(tee(pairs, len(batch))):
                 tokens = takewhile(lambda token: token not in ends, (token for at, token in copy if at == row))
-                yield "".join(as_text(tokenizer, batch[row], tokens, stop))
+                yield as_text(tokenizer, batch[row], tokens, stop)
 
 
 def prompt_ids(tokenizer: Tokenizer, prompt: str, special_tokens: bool) -> list[int]:
-    """With the tokens that start every text. There is at least one."""
+    """A prompt's ids, after any start token. An empty prompt becomes end-of-text if the model has no start token."""
     ids = tokenizer.encode(prompt, special_tokens)
     if not (special_tokens and tuple(ids[: len(tokenizer.start)]) == tokenizer.start):
         ids = [*tokenizer.start, *ids]

@@ -37,7 +37,7 @@ class ZooForCausalLM(PreTrainedModel, GenerationMixin):
 
     def __init__(self, config: ZooConfig, net: Decoder) -> None:
         super().__init__(config)
-        self.net = net
+        self.net, self._switches = net, switch_lengths(net)
 
     @classmethod
     def from_pretrained(cls, source: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
@@ -89,12 +89,12 @@ class ZooForCausalLM(PreTrainedModel, GenerationMixin):
             return self.net(tokens, attention_mask=mask, cache=cache, last_only=last_only)
         if mask is None:
             return self.net(tokens)
-        rows = torch.cat([self.net(row[real][None])[0] for row, real in zip(tokens, mask, strict=True)])
+        rows = torch.cat([self.net(row[is_token][None])[0] for row, is_token in zip(tokens, mask, strict=True)])
         return rows.new_zeros(*tokens.shape, rows.size(-1)).index_put((mask,), rows)
 
     @cached_property
     def _takes_cache(self) -> bool:
-        """A user's decoder need not. It then reads each row alone and whole."""
+        """A user's decoder may take no cache. It is then given each row alone, and whole."""
         return decodes_from_cache(self.net)
 
     def prepare_inputs_for_generation(
@@ -104,7 +104,7 @@ class ZooForCausalLM(PreTrainedModel, GenerationMixin):
         cache, length = kwargs.get(_CACHE), input_ids.size(1)
         if length > self.net.context_length:
             cache, input_ids = None, input_ids[:, -self.net.context_length :]
-        for switch in switch_lengths(self.net):
+        for switch in self._switches:
             if switch + 1 in ([length] if attention_mask is None else attention_mask.sum(1).tolist()):
                 cache = None
         if kwargs.get("use_cache", True) and self._takes_cache and (cache is None or cache.capacity < length):
