@@ -258,7 +258,7 @@ def test_what_is_no_adapter_for_peft_is_refused(zoo_command):
 def open_in_peft(folder):
     from peft import AutoPeftModelForCausalLM
 
-    return AutoPeftModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
+    return AutoPeftModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype="float32")
 
 
 def save_with_peft(model, folder="adapter", **options):

@@ -43,7 +43,8 @@ def _export_adapter(args: Namespace, dtype: torch.dtype) -> None:
         raise ZooError("An adapter has the family of its base. Leave out --family and --remote_code.")
     base = export_adapter(args.source, args.folder, dtype)
     print(f"Wrote {args.folder}, an adapter for {base}.")
-    print(f"In peft: AutoPeftModelForCausalLM.from_pretrained({args.folder!r})")
+    # Without a dtype, transformers takes the base's own. In bf16, the logits would be far from those of the run.
+    print(f"In peft: AutoPeftModelForCausalLM.from_pretrained({args.folder!r}, dtype='float32')")
 
 
 def _export_model(args: Namespace, dtype: torch.dtype) -> None:

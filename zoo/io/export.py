@@ -18,7 +18,7 @@ from zoo.io.families import FAMILIES
 from zoo.io.families.family import Config, Family
 from zoo.io.families.options import differences, options_of
 from zoo.io.tokenizer_export import IMPOSED_PATTERNS, is_qwen_tokenizer, token_ids, write_tokenizer
-from zoo.io.weights import write_weights
+from zoo.io.weights import is_tied, write_weights
 from zoo.models.build import require_matches_description, skeleton
 from zoo.models.lora import require_no_adapters
 
@@ -28,7 +28,7 @@ class _Conversion(NamedTuple):
     config: Config
     net: Decoder  # as the family builds it
     lost: list[str]  # our options that the family cannot express
-    n_differences: int  # these, and the biases and gains that it has and we lack
+    n_differences: int  # also counts harmless ones: the biases and gains that only the family has
 
 
 def export(
@@ -46,7 +46,7 @@ def export(
         net: A GPT that some family expresses exactly, or with `remote_code` any model.
         tokenizer: Its tokenizer.
         folder: Where to write.
-        dtype: That of the written weights.
+        dtype: The dtype of the written weights.
         family: The `model_type`, where several would do; by default the one that it was read as, or the plainest.
         remote_code: Whether a model that no family expresses is written too, as the `model_type` "zoo".
     """
@@ -139,9 +139,9 @@ def share_weights(net: Decoder, theirs: Any) -> None:
             weights[key] = torch.full(blank.shape, 0.0 if key.endswith("bias") else 1.0, device=device)
     if ours:
         raise ZooError(f"The nearest family has no place for the weight {min(ours)}.")
-    is_tied = theirs.head.weight is theirs.embedding.weight
+    was_tied = is_tied(theirs)
     theirs.load_state_dict(weights, assign=True)
-    if is_tied:  # assigning has untied them
+    if was_tied:  # assigning has untied them
         theirs.head.weight = theirs.embedding.weight
 
 

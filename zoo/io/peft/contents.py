@@ -14,18 +14,16 @@ from zoo.io.families.family import Config, Family
 from zoo.io.families.table import View
 from zoo.io.peft.adapter import ROWS
 from zoo.io.peft.factors import HEAD, Factors, views_in_transformers
+from zoo.io.weights import is_tied
 from zoo.models.build import skeleton
-
-_NO_OUT_PROJ = ("mamba2", "nemotron_h")  # peft takes no adapter on their out_proj, so it is written whole
-_RENAMED_PREFIXES = {"nemotron_h": "model."}  # in a loaded model, where the files have another
 
 
 def adapter_contents(
     updates: dict[str, list[Factors]], merged: Any, base: Any, family: Family
 ) -> tuple[dict[str, Tensor], Config]:
-    """Each weight's updates become one. What else differs from the base is written as `merged` has it."""
+    """Each weight's updates are joined into one. Any other weight that differs from the base is written whole."""
     before = views_in_transformers(base, family)
-    if _is_tied(merged) != _is_tied(base) or merged.vocab_size < base.vocab_size or updates.keys() - before.keys():
+    if is_tied(merged) != is_tied(base) or merged.vocab_size < base.vocab_size or updates.keys() - before.keys():
         raise ZooError(
             "A PEFT adapter below this run unties or shrinks the embedding, or adapts each expert apart, so the two "
             "cannot be written as one. Export without --adapter."
@@ -36,14 +34,13 @@ def adapter_contents(
     after = views_in_transformers(adapted, family)
 
     tensors, tokens = {}, {}
-    prefix, embedding = _RENAMED_PREFIXES.get(family.name, family.prefix), f"{family.embedding}.weight"
+    prefix, embedding = family.loaded_prefix or family.prefix, f"{family.embedding}.weight"
     for name, module in ((embedding, prefix + family.embedding), (HEAD, _module_of(HEAD))):
         rows = _values(after.pop(name))
-        if (name == embedding or not _is_tied(base)) and (changed := _changed_rows(rows, _values(before[name]))):
+        if (name == embedding or not is_tied(base)) and (changed := _changed_rows(rows, _values(before[name]))):
             tokens[module], tensors[module + ROWS] = changed, rows[changed]
 
-    as_lora = [name for name in after if name in updates]
-    as_lora = [name for name in as_lora if not (family.name in _NO_OUT_PROJ and ".out_proj." in name)]
+    as_lora = [name for name in after if name in updates and not name.endswith(family.not_in_peft)]
     others = [name for name in after.keys() - as_lora if _changed_rows(_values(after[name]), _values(before[name]))]
     whole = []
     for name in sorted(others):  # such as a router's balancing bias
@@ -109,7 +106,3 @@ def _values(view: View) -> Tensor:
 
 def _module_of(name: str) -> str:
     return name.rpartition(".")[0]
-
-
-def _is_tied(net: Any) -> bool:
-    return net.head.weight is net.embedding.weight

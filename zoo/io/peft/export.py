@@ -117,10 +117,10 @@ def _updates_of(adapter: ModelSource, base: Decoder, family: Family) -> list[tup
 
 
 def _under_their_names(ours: dict[str, Factors], base: Decoder, family: Family) -> list[tuple[str, Factors]]:
-    """One weight of theirs gets several updates if it is made of several of ours.
+    """Our updates under transformers' names. A weight that joins several of ours gets an update for each.
 
-    The key table cuts and reorders the rows of a weight, and so it can do the same to B. It is given a model in which
-    each projection is its B, with one more column that holds the number of its update, or -1 if it has none.
+    A family's table splits and reorders the rows of a weight, and B needs the same treatment. So we apply the table to
+    a model in which each projection is replaced by its B. An extra column says which update a row belongs to, or -1.
     """
     net, updates = skeleton(description_of(base)), list(ours.values())
     numbers = {name: number for number, name in enumerate(ours)}

@@ -63,13 +63,9 @@ def _last_layouts(table: Table) -> Table:
     return list(map(_last_layouts, table)) if isinstance(table, Sequence) else table
 
 
-def is_transposed(view: View) -> bool:
-    """Whether they hold this matrix as (in, out), as GPT-2 does. Ours are all (out, in)."""
-    return (view if isinstance(view, Tensor) else view.parts[0]).stride(-1) != 1
-
-
 def as_out_in(view: View) -> View:
-    if not is_transposed(view):
+    """Our matrices are all (out, in). Transpose a view that they hold as (in, out), as GPT-2 does."""
+    if (view if isinstance(view, Tensor) else view.parts[0]).stride(-1) == 1:
         return view
     if isinstance(view, Tensor):
         return view.mT

@@ -80,7 +80,8 @@ class AdapterFolder:
         if local_path(self.source).is_dir():
             if (self.path / BASE / "config.json").exists():
                 return pin(str(self.path / BASE))
-            if (self.path / "config.json").exists() and _has_weights(self.path):
+            weights = [*self.path.glob("model*.safetensors"), *self.path.glob("pytorch_model*.bin")]
+            if weights and (self.path / "config.json").exists():
                 return pin(self.source)
         advice = f"Set base_model_name_or_path in its {CONFIG}, or put the base into its subfolder {BASE}/."
         if not self.named_base:
@@ -105,7 +106,3 @@ class AdapterFolder:
             raise ZooError(f"The adapter {self.source}: {error}") from None
         except (TypeError, AttributeError, ValueError, ArithmeticError, re.error) as error:
             raise ZooError(f"The adapter {self.source}: {CONFIG} holds a value of the wrong type ({error}).") from None
-
-
-def _has_weights(folder: Path) -> bool:
-    return any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
