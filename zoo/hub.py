@@ -102,7 +102,7 @@ def _download(source: str, name: str) -> Path | None:
 
 
 def _is_absent(source: str, name: str, status: int | None) -> bool:
-    """Whether the model has no such file, though the hub did not say so. That it is not cached shows nothing."""
+    """Whether the model is known to lack a file, although the hub did not say so."""
     from huggingface_hub import constants
 
     if is_cached(source, f"{name}.index.json"):  # the weights are in shards
@@ -114,8 +114,8 @@ def _is_absent(source: str, name: str, status: int | None) -> bool:
 
 
 def _why_cache_only(source: str) -> str | None:
-    """How the hub fails, if it does and the model was opened before. tokenizer.json is fetched after its settings."""
-    if not is_cached(source, "tokenizer.json"):
+    """Why the hub fails for a model that was opened before. None if it works, or if the model is not cached."""
+    if not is_cached(source, "tokenizer.json"):  # which is fetched after the tokenizer's other files
         return None
 
     from huggingface_hub import constants

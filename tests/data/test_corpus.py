@@ -96,7 +96,7 @@ def test_the_splits_hold_all_the_text_once(seed, monkeypatch):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_files(name, content, message, monkeypatch):
-    monkeypatch.setattr(documents, "MAX_JSON_LINE", 200_000)
+    monkeypatch.setattr("zoo.data.sources.MAX_LINE", 200_000)
     Path(name).write_bytes(content)
     with pytest.raises(ValueError, match=message):
         tokens_of(name)

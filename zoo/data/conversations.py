@@ -1,5 +1,4 @@
-"""Rows of conversations, in the forms in which people keep them. A field that changes a row's meaning is obeyed or
-refused."""
+"""Rows of conversations in their common forms. A field that changes a row's meaning is obeyed or refused."""
 
 import json
 import re
@@ -80,7 +79,7 @@ def read(sources: Iterable[Source], field: str) -> Iterator[Conversation]:
 
 
 def _first_row(corpus: Corpus) -> Row:
-    """A table, or a file without a telling name, shows its rows only when it is asked for a field that it has."""
+    """Tries each known field, since a table or a file with an unusual name reads as rows only by a field it has."""
     hinted = (one for one in corpus.sources if one.format != "text" or {".csv", ".tsv"} & set(one.name.suffixes))
     first = next((one for one in hinted if not one.name.name.startswith("dataset_")), corpus.sources[0])
     if first.format == "text" and first.name.suffix.lower() == ".txt":

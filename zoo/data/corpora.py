@@ -30,7 +30,7 @@ def from_list(listed: list[Any], defaults: Corpus) -> list[Corpus]:
 
 
 def as_item(corpus: Corpus) -> dict[str, Any]:
-    """What lists a corpus again, from any folder."""
+    """The corpus as an item of `data.path`, with absolute paths."""
     own = {"name": corpus.name, "weight": corpus.weight, "conversations": corpus.conversations}
     return {key: value for key, value in (corpus.options() | own).items() if value is not None}
 
@@ -38,10 +38,11 @@ def as_item(corpus: Corpus) -> dict[str, Any]:
 def resolve(corpora: list[Corpus]) -> list[Corpus]:
     """Each corpus with its kind, and without the files from which another takes its validation.
 
-    Of several that name one file, it goes to the corpus with the fewest files, unless they all hold out the same.
+    A file that several corpora name goes to the one with the fewest files, unless all hold out the same part of it.
     """
     held_out = {source.path for corpus in corpora for source in corpus.files["val"]}
     names = [[source.path for source in corpus.files["train"]] for corpus in corpora]
+    # Two corpora with the same `cut` hold out the same text.
     cuts = [None if one.files["val"] else hash((one.val_share, *own)) for one, own in zip(corpora, names, strict=True)]
     owners_cut: dict[Path, int | None] = {}
     for own, cut in sorted(zip(names, cuts, strict=True), key=lambda pair: len(pair[0])):

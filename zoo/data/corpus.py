@@ -90,7 +90,7 @@ class Corpus:
         return [*self.files["train"], *self.files["val"]]
 
     def split_rows(self, read: Callable[[list[Source], str], Iterator[_Row]]) -> Iterator[tuple[str, _Row]]:
-        """The rows that `read` gives, each with its split. The share is one of their number."""
+        """The rows that `read` gives, each with its split. `val_share` is measured in rows."""
         n_training = sum(1 for _ in read(self.files["train"], self.column))
         if not self.files["val"]:
             n_training -= max(round(n_training * self.val_share), self.val_share > 0)
@@ -103,7 +103,7 @@ class Corpus:
 
     @cached_property
     def documents(self) -> dict[str, np.ndarray]:
-        """The hash and the bytes of each text in each split's files, (N, 2). Any fault shows before the slow work.
+        """The hash and the bytes of each text in each split's files, (N, 2). Reading them finds bad input early.
 
         The hash leaves out spaces and line breaks, in which copies of a text often differ.
         """
@@ -122,7 +122,7 @@ class Corpus:
 
     @cached_property
     def sizes(self) -> dict[str, int]:
-        """The bytes of text in each split. The share is one of the bytes, and so the same for any tokenizer."""
+        """The bytes of text in each split. `val_share` is measured in bytes, so no tokenizer changes the split."""
         train, val = map(self._bytes_in_files, SPLITS)
         if self.files["val"] and not val:
             raise ZooError(f"{self.files['val'][0].name} holds no text. Give data.val_path a file with text in it.")

@@ -6,11 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from zoo.data.sources import MAX_LINE, Row, Source
+from zoo.data.sources import Row, Source
 from zoo.data.tables import columnar_rows, delimited_rows
 from zoo.errors import ZooError, suggest
 
-MAX_JSON_LINE = MAX_LINE
 MAX_DEPTH = 100  # of lists and objects within a row
 PREFERENCE_FIELDS = {  # the names of a rejected answer, each with that of the chosen one
     "rejected": "chosen",
@@ -95,7 +94,7 @@ def _text_chunks(source: Source) -> Iterator[str]:
 
 
 def _json_lines(source: Source, field: str) -> Iterator[Row]:
-    for number, line in enumerate(source.lines(MAX_JSON_LINE), start=1):
+    for number, line in enumerate(source.lines(), start=1):
         if line := line.removeprefix("\ufeff").strip():  # files that were joined have a BOM each
             place = f"{source.name}, line {number}"
             yield _as_row(_parse(line, source, number, "Write one whole object on each line."), place, field)

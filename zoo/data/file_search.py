@@ -53,7 +53,7 @@ def find(path: str | Path | None, field: str | None, encoding: str, without: Col
 def by_split(sources: list[Source]) -> dict[str, list[Source]]:
     """The files under train, val and test, by the last such word in their paths below the folder that they share.
 
-    A file of plain text is held out only beside a like one for training, since `blood test.txt` is no split.
+    A plain-text file is held out only if a matching training file lies beside it: `blood test.txt` is not a split.
     """
     top = shared_folder(sources)
     marks = [_mark(source.name.absolute().relative_to(top)) for source in sources]
@@ -85,7 +85,7 @@ def _mark(name: Path) -> tuple[str, str | None]:
 
 
 def _token_files(sources: list[Source]) -> list[Source]:
-    """Other files beside them are their text or their scripts. A small one with no telling name is no corpus."""
+    """The token files, if they are the corpus: one is named like a split or indexed, or they are most of the bytes."""
     tokens = [source for source in sources if source.holds_ids]
     # Beside a .bin, arrays are its offsets or Megatron's order of samples.
     tokens = [source for source in tokens if source.name.suffix.lower() == ".bin"] or tokens

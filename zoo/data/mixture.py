@@ -14,7 +14,7 @@ from zoo.hashing import fingerprint, mix
 
 
 class Mixture:
-    """An epoch is as many windows as the corpora have together. Each is validated apart."""
+    """An epoch is as many windows as the corpora have together. Each corpus is validated separately."""
 
     def __init__(self, parts: list[Windows]) -> None:
         self.parts = parts

@@ -12,11 +12,6 @@ from zoo.data.store_files import Ids
 from zoo.hashing import mix
 
 
-def count_windows(n_tokens: int, seq_len: int) -> int:
-    """The windows in an epoch. Each is seq_len + 1 tokens, and shares its last one with the next window."""
-    return (n_tokens - 1) // seq_len
-
-
 def training_starts(numbers: Iterable[int], n_windows: int, seq_len: int, seed: int) -> list[int]:
     """Where a run's sequences with these numbers start. Every epoch visits each window once, in an order of its own."""
     places = (divmod(number, n_windows) for number in numbers)
@@ -51,7 +46,7 @@ def gather(tokens: Ids, starts: list[int], seq_len: int, separator: int | None) 
 
 
 def pack(numbers: np.ndarray, lengths: np.ndarray, capacity: int) -> list[list[int]]:
-    """Put each item into the fullest window that has room. A fixed shuffle first parts the neighbours in a file."""
+    """Put each item into the fullest window that has room. A fixed shuffle keeps a file's neighbours apart."""
     windows: list[list[int]] = []
     rooms: list[tuple[int, int]] = []  # (free tokens, window), sorted
     shortest = lengths.min(initial=capacity)

@@ -85,12 +85,12 @@ class Source:
             kind = self.compression or "text"
             raise ZooError(f"{self.name} is not a whole {kind} file ({error}). Copy or download it again.") from None
 
-    def lines(self, limit: int = MAX_LINE) -> Iterator[str]:
+    def lines(self) -> Iterator[str]:
         with self.open() as stream:
-            for number, line in enumerate(iter(lambda: stream.readline(limit + 1), ""), start=1):
-                if len(line) > limit:
+            for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE + 1), ""), start=1):
+                if len(line) > MAX_LINE:
                     raise ZooError(
-                        f"{self.name}, line {number} is longer than the limit of {limit:,} characters. "
+                        f"{self.name}, line {number} is longer than the limit of {MAX_LINE:,} characters. "
                         "Split the document."
                     )
                 self.require_text(line, number)

@@ -158,7 +158,7 @@ def _find(home: Path, contents: str, wanted: Tokenizer | int) -> TokenStore | No
 
 
 def _clear(home: Path, identity: dict[str, str], outdated: str | None) -> None:
-    """Before a build, remove stores that are damaged or half built, and one that this host alone has outgrown."""
+    """Before a build, remove stores that are damaged or half built, and one whose text no host has any longer."""
     for folder in [*home.parent.glob(f"{home.name}*/"), *home.parent.glob(f".{home.name}*.partial")]:
         try:
             index = read_index(folder)
@@ -197,7 +197,7 @@ def _lossy_tokenizer(wanted: Tokenizer | int) -> LibraryTokenizer | None:
 
 
 def _upgrade(folder: Path, identity: dict[str, str], corpus: Corpus, wanted: Tokenizer | int) -> TokenStore | None:
-    """A store of text that lacks its tables, if it holds the text that the corpus gives today. It gains them."""
+    """Add the tables to a store of text that lacks them, if its text is still that of the corpus."""
     try:
         index = read_index(folder)
         key = "contents" if "contents" in index else "files"  # an old index has only the files' times

@@ -10,11 +10,11 @@ import torch
 
 from zoo.batch import IGNORE, PADDING, Batch
 from zoo.data.corpus import Corpus
-from zoo.data.sampler import count_windows, gather, pack, training_starts
+from zoo.data.sampler import gather, pack, training_starts
 from zoo.data.store_files import Concatenation, Ids, Split, TokenStore, digest_of, positions_of
 from zoo.errors import ZooError
 
-TOY_SIZE = 10  # a corpus that repeats fewer distinct documents than this has none to spare for validation
+TOY_SIZE = 10  # with fewer distinct documents, a corpus may train without validation
 
 
 def cut(corpora: list[Corpus], stores: list[TokenStore], seq_len: int, mask_documents: bool) -> list["Windows"]:
@@ -55,6 +55,7 @@ class Windows(ABC):
         self.is_seen = is_seen  # for each validation document
         self.is_all_seen = bool(len(is_seen) and is_seen.all())
         self.is_scored = ~is_seen
+        self.mean_tokens: float = seq_len  # in a training window
         self._noun = f"{corpus.noun}s"
         self._prepare()
 
@@ -68,7 +69,7 @@ class Windows(ABC):
 
     @abstractmethod
     def validation_batch(self, numbers: range) -> Batch:
-        """For no numbers, a window with no targets."""
+        """The windows with these numbers. An empty range gives one window with no targets."""
 
     @abstractmethod
     def in_order(self) -> Iterator[tuple[str, list[int], list[bool]]]:
@@ -77,12 +78,7 @@ class Windows(ABC):
     @property
     @abstractmethod
     def tokens_per_byte(self) -> float | None:
-        """Of what validation scores."""
-
-    @cached_property
-    def mean_tokens(self) -> float:
-        """Those of a training window."""
-        return self.seq_len
+        """The tokens that validation scores, per byte of their text."""
 
     @property
     def _is_toy(self) -> bool:
@@ -124,7 +120,8 @@ class StreamWindows(Windows):
         self._val = self._unseen_tokens() if self.is_seen.any() else store.val.tokens
         n_targets = len(self._val) - 1
         self._val_starts = range(0, n_targets, max(1, min(self.seq_len, n_targets)))  # each token is scored once
-        self.n_training = count_windows(len(store.train.tokens), self.seq_len) if self.seq_len else 0
+        # A window is seq_len + 1 tokens, and shares its last one with the next window.
+        self.n_training = (len(store.train.tokens) - 1) // self.seq_len if self.seq_len else 0
         self.n_validation, self.val_digest = len(self._val_starts), store.val.digest
 
     def training_batch(self, numbers: range, n_windows: int, seed: int) -> Batch:
@@ -266,10 +263,10 @@ class PackedWindows(Windows):
 class PairWindows(PackedWindows):
     """A window is one preference pair, and takes two rows: the chosen sample, and then the rejected one."""
 
-    @cached_property
-    def mean_tokens(self) -> float:
-        """Pairs differ in length, and their padding is cut off."""
-        return float((np.diff(self.store.train.bounds) - 1)[self._training].sum()) / max(self.n_training, 1)
+    def _prepare(self) -> None:
+        super()._prepare()
+        lengths = np.diff(self.store.train.bounds) - 1  # a batch of pairs has its padding cut off
+        self.mean_tokens = float(lengths[self._training].sum()) / max(self.n_training, 1)
 
     def _room_needed(self, split: Split) -> np.ndarray:
         return super()._room_needed(split).reshape(-1, 2).max(1).repeat(2)

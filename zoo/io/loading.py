@@ -34,7 +34,7 @@ def load(source: str | Path, *, dtype: torch.dtype | str = torch.float32) -> tup
     Args:
         source: A run folder, a checkpoint, a Hugging Face folder, or a hub name, which may end in `@revision`.
             A LoRA run or a PEFT adapter comes merged with its base.
-        dtype: That of the weights, such as `torch.bfloat16` or "bfloat16". "int8" rounds the matrices to 8 bits, for
+        dtype: The weights' dtype, such as `torch.bfloat16` or "bfloat16". "int8" rounds the matrices to 8 bits, for
             inference, and computes in fp32.
     """
     load_plugins()

@@ -38,7 +38,7 @@ class LoRA:
         scale: The factor on the update. Others write it as alpha / rank.
         dropout: The rate on the adapters' inputs.
         targets: Names or patterns of the projections to adapt, such as attn or blocks.0.*; all by default.
-        base_dtype: That of the frozen weights, if it is to change. The adapters are float32.
+        base_dtype: Converts the frozen weights to this dtype. The adapters are float32.
     """
 
     rank: int = 8
@@ -159,7 +159,7 @@ def add_adapters(net: nn.Module, lora: LoRA) -> None:
 
 
 def adapt_within(module: nn.Module) -> None:
-    """While this module runs, and no longer a module around it, its layers show their adapted weights."""
+    """Let a module's layers see their adapted weights while it runs. It overrides an enclosing block."""
     layers = [layer for layer, _, _ in adapters(module) if not isinstance(layer, AdaptedLinear)]
     for layer in layers:
         vars(layer)["_is_adapted_apart"] = not isinstance(module, Block)
@@ -215,7 +215,7 @@ def projections(net: nn.Module) -> list[str]:
 
 
 def adapters(net: nn.Module) -> Iterator[tuple[nn.Module, str, Adapter]]:
-    """Each adapter, after the module that holds its weight and the weight's name there."""
+    """Yields (layer, the name of its weight, that weight's adapter)."""
     for layer in net.modules():
         for name, child in layer.named_children():
             if isinstance(child, Adapter):

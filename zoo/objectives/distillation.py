@@ -28,7 +28,7 @@ class Distillation(Objective):
         teacher: A run or a pretrained model with the data's tokenizer.
         weight: The teacher's share of the loss. At 1, the model follows the teacher alone.
         temperature: Both models' logits are divided by it for the divergence.
-        teacher_dtype: That of the teacher's weights.
+        teacher_dtype: The dtype of the teacher's weights.
     """
 
     def __init__(

@@ -15,7 +15,7 @@ from zoo.registry import register
 
 @register
 class DPO(Objective):
-    """Makes each chosen answer more likely against the rejected one than the starting model found it.
+    """Raises the odds of each chosen answer over the rejected one, relative to the starting model.
 
     From "Direct Preference Optimization: Your Language Model is Secretly a Reward Model" (Rafailov et al., 2023).
 
@@ -53,7 +53,7 @@ class DPO(Objective):
         return gains[0::2] - gains[1::2]
 
     def _log_probabilities(self, net: Any, batch: Batch) -> Tensor:
-        """That of each row's targets, (B,)."""
+        """The summed log-probability of each row's targets, (B,)."""
         rows = torch.arange(len(batch.targets), device=batch.targets.device)
 
         def by_row(logits: Tensor, targets: Tensor, row: Tensor) -> Tensor:

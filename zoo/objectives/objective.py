@@ -20,7 +20,7 @@ class Objective(Component, nn.Module):
     """
 
     sizes = ("d_model", "vocab_size")
-    reads_pairs = False  # whether the rows of a batch take turns: a chosen answer, then the rejected one
+    reads_pairs = False  # whether a batch's rows alternate between a chosen answer and its rejected one
     uses_reference = False  # whether it is given `reference`, the model as it was when training began
     reference: Reference
 

@@ -8,8 +8,6 @@ from zoo.data.tokenizers.settings import TokenizerSettings
 
 
 class BaseTokenizer:
-    """What both kinds of tokenizer know beyond their ids."""
-
     vocab_size: int
     end_of_text: int
     start: tuple[int, ...] = ()  # what a pretrained model expects ahead of a text, such as Llama's BOS

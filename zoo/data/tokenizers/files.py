@@ -25,14 +25,14 @@ def pipeline_of(file: Path) -> dict[str, Any]:
     return {key: value for key, value in json.loads(file.read_text("utf-8-sig")).items() if key != "model"}
 
 
-def name_the_end(tokenizer: library.Tokenizer, candidates: list[Any]) -> int:
+def choose_end_of_text(tokenizer: library.Tokenizer, candidates: list[Any]) -> int:
     """Make the first candidate that the tokenizer has its end-of-text. If it has none, one is added."""
     name = next((name for name in candidates if name and tokenizer.token_to_id(name) is not None), END_OF_TEXT)
     tokenizer.add_special_tokens([name])
     return tokenizer.get_vocab()[name]
 
 
-def usual_ends(settings: TokenizerSettings, source: str) -> list[str | None]:
+def end_candidates(settings: TokenizerSettings, source: str) -> list[str | None]:
     named = token_text(settings.files.get(TOKENIZER_CONFIG, {}).get("eos_token"))
     if not isinstance(named, str | None):
         raise ZooError(f"{source}, {TOKENIZER_CONFIG}: eos_token must be a token's text, but is {named!r:.40}.")
@@ -40,15 +40,16 @@ def usual_ends(settings: TokenizerSettings, source: str) -> list[str | None]:
 
 
 def complete(tokenizer: library.Tokenizer, settings: TokenizerSettings, source: str) -> int:
-    """Apply what a pretrained model's other files say, and return end-of-text. Its embedding has no row to spare."""
+    """Apply what a pretrained model's other files say, and return the id of end-of-text."""
     try:
         tokenizer.add_tokens(_missing_tokens(tokenizer, settings))
     except (TypeError, ValueError, AttributeError, KeyError) as error:
         raise ZooError(f"{source}: the tokenizer's settings list their tokens wrongly ({error}).") from None
     _split_like_llama(tokenizer, settings)
-    named, usual = settings.named_tokens, usual_ends(settings, source)
+    # The embedding has no row for a new token, so try every candidate before one is added.
+    named, usual = settings.named_tokens, end_candidates(settings, source)
     by_id = [tokenizer.id_to_token(token) for token in settings.end_ids if 0 <= token < 2**32]
-    return name_the_end(tokenizer, [named.get("eos_token"), *usual, *by_id, named.get("sep_token"), "[SEP]"])
+    return choose_end_of_text(tokenizer, [named.get("eos_token"), *usual, *by_id, named.get("sep_token"), "[SEP]"])
 
 
 def _missing_tokens(tokenizer: library.Tokenizer, settings: TokenizerSettings) -> list[library.AddedToken]:

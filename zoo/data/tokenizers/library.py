@@ -15,7 +15,7 @@ import numpy as np
 import tokenizers as library
 
 from zoo.data.tokenizers.base import BaseTokenizer
-from zoo.data.tokenizers.files import END_OF_TEXT, complete, name_the_end, parse, pipeline_of, usual_ends
+from zoo.data.tokenizers.files import END_OF_TEXT, choose_end_of_text, complete, end_candidates, parse, pipeline_of
 from zoo.data.tokenizers.markers import Markers, with_aliases
 from zoo.data.tokenizers.settings import TokenizerSettings
 from zoo.errors import ZooError
@@ -59,7 +59,7 @@ class LibraryTokenizer(BaseTokenizer):
     def open(cls, source: str, keep_start: bool = False) -> Self:
         """From a `tokenizer.json`, a model folder or a hub name. End-of-text is added if there is none.
 
-        `keep_start` says that the model comes along. One that is trained here never sees a start token.
+        Set `keep_start` for a pretrained model's own tokenizer. A model that is trained here gets no start token.
         """
         source = expanduser(source)  # noqa: PTH111 (a hub name is no path)
         is_file = Path(source).is_file()
@@ -73,7 +73,7 @@ class LibraryTokenizer(BaseTokenizer):
             opened = cls(tokenizer, complete(tokenizer, settings, source))
             return opened.with_settings(replace(settings, pipeline=pipeline_of(file)))
         tokenizer.post_processor = None
-        opened = cls(tokenizer, name_the_end(tokenizer, usual_ends(settings, source)))
+        opened = cls(tokenizer, choose_end_of_text(tokenizer, end_candidates(settings, source)))
         return opened.with_settings(settings.for_a_new_model())
 
     def encode(self, text: str, special_tokens: bool = False) -> list[int]:
