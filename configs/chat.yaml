@@ -6,6 +6,7 @@ model:
   lr: 1e-3  # adapters take a higher rate than whole weights
   warmup_steps: 3
   decay_share: 0.8
+dpo_lr: 1e-4  # replaces model.lr under DPO, where 1e-3 teaches the model to answer nothing
 data:
   conversations: true  # so that a file in another form is refused, and not read as text
   seq_len: 256  # a conversation that is longer is left out, and reported

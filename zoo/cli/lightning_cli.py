@@ -28,7 +28,7 @@ from zoo.io.checkpoint import Checkpoint, base_in
 from zoo.io.lora_base import find_base
 from zoo.models.gpt import GPT
 from zoo.plugins import load_plugins
-from zoo.registry import Description, options
+from zoo.registry import Description, find, options
 from zoo.runs.identity import PRETRAINED
 from zoo.training.datamodule import TextData
 from zoo.training.job import Job
@@ -55,7 +55,7 @@ class ZooCLI(LightningCLI):
     """
 
     def __init__(self, settings: list[Setting], saved: Checkpoint | None = None, parse_only: bool = True) -> None:
-        self.settings, self.saved, self.parse_only = settings, saved, parse_only
+        self.settings, self.saved, self.parse_only = _with_dpo_lr(settings), saved, parse_only
         model_class = _class_named("model", settings, LanguageModel, LightningModule)
         data_class: Any = _class_named("data", settings, TextData, LightningDataModule)
         has_own_loaders = model_class.train_dataloader is not LightningModule.train_dataloader
@@ -280,10 +280,8 @@ def stored_settings(saved: Checkpoint | None, source: str) -> list[Setting]:
     values.pop("model.pretrained", None)  # the checkpoint holds the weights, and any tokenizer from elsewhere
     if values.get("data.tokenizer") not in ("bytes", "bpe"):
         values.pop("data.tokenizer", None)
-    if base := base_in(saved):  # but that of a LoRA run holds only the adapters
+    if base := base_in(saved) or saved.get("reference"):  # but LoRA and DPO leave out the starting model
         values |= {"model.pretrained": str(find_base(base, saved["path"])), "data.tokenizer": None}
-    elif "reference" in saved:  # and that of a DPO run leaves out its copy of the starting model
-        values |= {"model.pretrained": saved["reference"], "data.tokenizer": None}
     return [Setting(key, value, source) for key, value in values.items()]
 
 
@@ -294,6 +292,14 @@ def _keeping_the_bpe(saved: Checkpoint | None, settings: Settings) -> list[Setti
     is_same = all(settings.last(f"data.{name}") in (None, str(stored.get(name))) for name in names)
     is_kept = stored.get("tokenizer") == "bpe" and is_same and settings.has("data.path")
     return [Setting(f"data.{name}", None) for name in names] if is_kept else []
+
+
+def _with_dpo_lr(settings: list[Setting]) -> list[Setting]:
+    """`dpo_lr` sets `model.lr` if the objective trains on pairs. As always, a later setting overrides it."""
+    others = [one for one in settings if one.key != "dpo_lr"]
+    if len(others) == len(settings) or not find(describe_recipe(others)["objective"]["class_path"]).reads_pairs:
+        return others
+    return [one._replace(key="model.lr") if one.key == "dpo_lr" else one for one in settings]
 
 
 def _class_named(section: str, settings: list[Setting], default: type, base: type) -> Any:

@@ -16,6 +16,8 @@ _UNRECORDED += ["data.path (all of its ids)"]
 def upgrade_checkpoint(saved: Stored) -> Stored:
     """Upgrade a checkpoint in place. One that has the key "code" is already current."""
     version, run = saved.get("zoo_format", 2), saved.get("run", {})
+    if isinstance(source := saved.get("reference"), str):  # its run has no copy in base/
+        saved["reference"] = {"source": source, "as_given": source, "fingerprint": "unknown"}
     if "code" in saved:
         return saved
     code = {key.split()[0]: value for key, value in run.get("identity", {}).items() if key.endswith(" (its code)")}

@@ -9,7 +9,7 @@ from typing import Any
 from zoo.batch import Batch
 from zoo.components.roles import Decoder, accepts
 from zoo.data import conversations, corpora
-from zoo.data.chat_template import ChatTemplate, for_conversations, with_switches
+from zoo.data.chat_template import ChatTemplate, for_conversations, with_switches, with_template
 from zoo.data.corpus import Corpus
 from zoo.data.mixture import Mixture
 from zoo.data.samples import ConversationEncoder
@@ -19,6 +19,7 @@ from zoo.data.tokenising import train_bpe
 from zoo.data.tokenizers import ByteTokenizer, LibraryTokenizer, Tokenizer, with_special_tokens
 from zoo.data.windows import Windows, cut, without_padding
 from zoo.errors import ZooError, printable, require_share, require_within
+from zoo.files import local_path
 from zoo.hashing import fingerprint
 from zoo.models.vocabulary import grow_vocabulary
 from zoo.training.source import BatchSource
@@ -27,7 +28,7 @@ from zoo.values import coerced
 
 # These arguments count towards a run's identity only through the text and the tokenizer that they give.
 _SEEN_IN_THE_TOKENS = {"path", "val_path", "val_share", "field", "encoding", "conversations"}
-_SEEN_IN_THE_TOKENS |= {"chat_template_kwargs", "special_tokens", "tokenizer", "vocab_size"}
+_SEEN_IN_THE_TOKENS |= {"chat_template", "chat_template_kwargs", "special_tokens", "tokenizer", "vocab_size"}
 
 
 class TextData(BatchSource):
@@ -40,6 +41,7 @@ class TextData(BatchSource):
         field: The field or column that holds the text; text by default.
         encoding: The files' text encoding.
         conversations: Whether the rows are conversations; by default the first row decides.
+        chat_template: A Jinja file that replaces the model's chat template.
         chat_template_kwargs: The chat template's switches, such as {enable_thinking: false}.
         drop: What to leave out of conversations on purpose: reasoning, tools, or a list of both.
         special_tokens: Markers to add to the tokenizer and the model, for answers to write: ["<think>", "</think>"].
@@ -61,6 +63,7 @@ class TextData(BatchSource):
         field: str | None = None,
         encoding: str = "utf-8",
         conversations: bool | None = None,
+        chat_template: str | Path | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
         drop: str | list[str] | None = None,
         special_tokens: list[str] | None = None,
@@ -84,6 +87,7 @@ class TextData(BatchSource):
         val_path = None if val_path is None else str(val_path)
         self.corpus = Corpus(only_path, val_path, val_share, field, encoding, conversations)
         self._listed = corpora.from_list(path, self.corpus) if isinstance(path, list) else [self.corpus]
+        self._template = None if chat_template is None else str(local_path(chat_template).absolute())
         self._switches = chat_template_kwargs
         self._drop = sorted({drop} if isinstance(drop, str) else set(drop or ()))
         self._special_tokens = list(special_tokens or ())
@@ -98,10 +102,10 @@ class TextData(BatchSource):
         """With conversations it has a chat template, which is saved with the model."""
         tokenizer = self._open_tokenizer()
         if self.has_conversations:
-            tokenizer = with_special_tokens(tokenizer, self._special_tokens)
+            tokenizer = with_template(with_special_tokens(tokenizer, self._special_tokens), self._template)
             return for_conversations(with_switches(tokenizer, self._switches), self._date)
         given = {"chat_template_kwargs": self._switches, "drop": self._drop, "special_tokens": self._special_tokens}
-        for name, value in given.items():
+        for name, value in (given | {"chat_template": self._template}).items():
             if value:
                 raise ZooError(f"data.{name} is for conversations, and data.path holds none. Leave it out.")
         return tokenizer
@@ -119,7 +123,7 @@ class TextData(BatchSource):
 
     @property
     def tokens_per_step(self) -> int:
-        return round(self.windows.mean_tokens * self.global_batch_size) if self.has_pairs else super().tokens_per_step
+        return round(self.windows.mean_tokens * self.global_batch_size)
 
     @property
     def has_documents(self) -> bool:
@@ -170,6 +174,7 @@ class TextData(BatchSource):
         listed = {"path": list(map(corpora.as_item, self._listed))} if self._is_mixture else {}
         own = {
             "conversations": self.corpus.conversations,
+            "chat_template": self._template,
             "chat_template_kwargs": self._switches,
             "drop": self._drop or None,
             "special_tokens": self._special_tokens or None,

@@ -293,7 +293,7 @@ class Job:
     def _write_folder(self, config: Settings) -> None:
         run, hardware = self.run, f"{describe_devices(self.trainer)}; {cpu_name()}"
         if isinstance(self.model, LanguageModel):
-            base = keep_base(self.model.net, run.folder)
+            base = keep_base(self.model.net, run.folder) or self.model.teachers.keep_reference(run.folder)
             if config["model"].get("pretrained") and (source := self.model.net.source):
                 config["model"]["pretrained"] = str(base.absolute()) if base else source.location
             if pinned := self.model.objective.pinned_sources():

@@ -23,6 +23,7 @@ from zoo.data.tokenizers import Tokenizer, first_token
 from zoo.errors import ZooError, require_positive, require_share, require_within, suggest
 from zoo.io import checkpoint
 from zoo.io.loading import load, load_base
+from zoo.io.lora_base import find_base
 from zoo.io.migrations import upgrade_checkpoint
 from zoo.kernels.tracing import keep_graphs_whole_under_ddp, recompute_with_the_same_graphs
 from zoo.models.build import build, build_with_weights
@@ -357,7 +358,8 @@ def _starting_net(saved: checkpoint.Checkpoint) -> Decoder:
     if checkpoint.base_in(saved):
         return load_base(saved, saved["path"])
     if "reference" in saved:
-        return build_with_weights(checkpoint.description_in(saved), load(saved["reference"])[0].state_dict())
+        start, _ = load(find_base(saved["reference"], saved["path"]))
+        return build_with_weights(checkpoint.description_in(saved), start.state_dict())
     return build(checkpoint.description_in(saved))
 
 

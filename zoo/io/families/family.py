@@ -73,6 +73,8 @@ class Family:
         layer_options: The keys of `per_layer_config` that `to_model` obeys, through `layer_config`.
         irrelevant: Ends of our dotted options that do not change this family's logits, such as "router.balance_loss".
         in_fp32: Ends of their names for the tensors that an export keeps in fp32, whatever its dtype.
+        loaded_prefix: The prefix in a model that transformers has loaded, if it differs from that in the files.
+        not_in_peft: Ends of their names for the weights that peft cannot adapt, so that an adapter holds them whole.
     """
 
     name: str
@@ -94,6 +96,8 @@ class Family:
     layer_options: tuple[str, ...] = ()
     irrelevant: tuple[str, ...] = ()
     in_fp32: tuple[str, ...] = ()
+    loaded_prefix: str | None = None
+    not_in_peft: tuple[str, ...] = ()
 
     def register(self) -> None:
         FAMILIES[self.name] = self

@@ -94,4 +94,5 @@ Family(
     embedding="embeddings",
     norm="norm_f",
     irrelevant=("d_ff", "n_heads"),
+    not_in_peft=(".out_proj.weight",),
 ).register()

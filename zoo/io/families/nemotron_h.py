@@ -165,4 +165,6 @@ Family(
     skipped=r"^mtp\.",  # layers that predict further tokens
     irrelevant=mixtral.BALANCING,
     in_fp32=("e_score_correction_bias", "gate.weight"),
+    loaded_prefix="model.",
+    not_in_peft=(".out_proj.weight",),
 ).register()
