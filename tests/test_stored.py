@@ -22,7 +22,8 @@ from zoo.training import TextData
 
 VERSIONS = [str(version) for version in range(1, checkpoint.FORMAT + 1)]  # the second has experts and an objective
 RUNS = [*VERSIONS, "2-lora", "2-chat", "2-optimizer", "3-sharded"]  # each was stopped at step 3 of 6
-RUNS += ["3-fork", "3-lora-tokens", "3-dpo", "3-distillation"]  # their absolute paths begin with /moved, which is gone
+# The absolute paths in these begin with /moved, which does not exist.
+RUNS += ["3-fork", "3-lora-tokens", "3-dpo", "3-dpo-with-base", "3-distillation"]
 RESUME = ["fit", "--config=run/config.yaml", "--trainer.devices=1", "--trainer.strategy=auto"]
 MOVED = {  # what a run needs from outside its folder, and knows by an absolute path
     "3-fork": ["--data.path=corpus.txt"],

@@ -106,9 +106,7 @@ class Contents:
         elif isinstance(value, np.random.Generator):  # ignore a seed that came from the system, which has 128 bits
             seed = getattr(value.bit_generator.seed_seq, "entropy", None)
             yield from ("generator", None if isinstance(seed, int) and seed >= 2**64 else seed)
-        elif hasattr(
-            kind, "backend_tokenizer"
-        ):  # a transformers tokenizer; each call changes its padding and truncation
+        elif hasattr(kind, "backend_tokenizer"):  # from transformers; each call changes its padding and truncation
             yield from (
                 value.padding_side,
                 json.loads(value.backend_tokenizer.to_str()) | {"padding": 0, "truncation": 0},
