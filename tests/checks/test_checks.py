@@ -254,6 +254,16 @@ def test_a_check_that_ran_no_trial_is_skipped():
     assert list(skipped(small(parts.RunningMean, context_length=8))) == ["positions", "memory", "checkpointing"]
 
 
+def test_positions_counted_by_the_part_get_advice_and_a_skipped_check_names_its_cause():
+    class CountsTokens(zoo.MultiHeadAttention):
+        def forward(self, x, context):
+            return super().forward(x * torch.arange(1, x.size(1) + 1)[:, None].log1p(), context)
+
+    net = small(CountsTokens, context_length=16)
+    assert ["context.positions" in detail for detail in findings(net, *LAYOUTS).values()] == [True] * 3
+    assert skipped(net, "padding", "encoder") == {"encoder": "it would repeat the breach of 'padding'"}
+
+
 def test_an_exception_is_printed_once(capsys):
     @zoo.register
     class Raises(zoo.MLP):

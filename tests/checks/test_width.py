@@ -1,5 +1,7 @@
 """The check that activations and updates keep their size as a model widens."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +11,7 @@ import zoo
 from tests.checks.test_checks import findings, skipped, small
 from zoo import registry
 from zoo.checks import RunConditions, host, require_trainable, run_checks
+from zoo.models.build import shallow_twin
 
 
 class UnscaledScores(zoo.GroupedQueryAttention):
@@ -65,6 +68,21 @@ def test_it_never_stops_a_run():
     assert "has a note from the check 'width'" in warning
     assert "fails at width 32 or 256" in skipped(small(OnlyOneWidth), "width")["width"]
     assert "too large" in skipped(zoo.GPT(8, 64, 64, 2, 8), "width")["width"]
+
+
+def test_a_bias_that_outweighs_a_small_output_is_no_finding():
+    assert not findings(host(partial(zoo.LatentMixtureOfExperts, bias=True))(context_length=16), "width")
+
+
+def test_a_shallow_twin_has_each_kind_of_block_once():
+    local, full = (
+        partial(zoo.TransformerDecoderBlock, attn=partial(zoo.GroupedQueryAttention, window=n)) for n in (4, None)
+    )
+    convolution = partial(zoo.TransformerDecoderBlock, attn=zoo.GatedShortConv)
+    options = {"d_model": 16, "n_heads": 2, "n_layers": 10, "blocks": [local, local, full, local, convolution]}
+    twin = shallow_twin(zoo.GPT(8, **options))
+    assert [getattr(block.attn, "window", "none") for block in twin.blocks] == [4, None, "none"]
+    assert len(shallow_twin(zoo.GPT(8, 16, 2, 10)).blocks) == 2
 
 
 @pytest.mark.parametrize("name", registry.names())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 SHORT, MEDIUM, LONG = 8, 96, 1024  # tokens. In a short input, one token weighs more in any average over time.
-TOTAL_STEPS = 100_000  # of the run that a part's `begin_step` is told of
+TOTAL_STEPS = 100_000  # the `total` that the checks pass to a part's `begin_step`
 
 Precision = Literal["fp32", "autocast", "bf16", "fp64"]  # autocast computes in bf16, from weights in fp32
 
@@ -90,7 +90,7 @@ class RunConditions:
         half = "autocast" if self.precision.endswith("mixed") else "bf16"
         return (
             case.length <= self.seq_len
-            and not case.dropout  # the other cases have the dropout that the model has
+            and not case.dropout  # these cases add dropout that the run does not have
             and (self.mask_documents or not case.packed)
             and (not case.is_half or (is_half and case.precision == half))
         )

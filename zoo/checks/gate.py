@@ -1,4 +1,4 @@
-"""What `zoo fit` and `zoo compare` make of the checks."""
+"""Refusing to train a model that fails a check, in `zoo fit`, `zoo compare` and `zoo probe`."""
 
 from collections.abc import Iterable
 
@@ -25,7 +25,7 @@ def require_trainable(
     if not (own := own_parts(net)):
         has_hooks = any(module._forward_hooks or module._forward_pre_hooks for module in net.modules())
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            if not has_hooks:  # which would take this for a call of the run
+            if not has_hooks:  # a user's hook would mistake this call for one of the run
                 net(torch.zeros(1, 1, dtype=torch.int64, device=next(net.parameters()).device))
         return [], []
 
@@ -47,7 +47,7 @@ def require_trainable(
     if refused:
         lines = [f"{subject} {_fails(refused[0])}", *(f"It also {_fails(result)}" for result in refused[1:3])]
         flags = " ".join(f"--allow_breach {result.check.replace(' ', '_')}" for result in refused)
-        raise ZooError("\n".join([*lines, f"Mend it or, to train all the same, add {flags}."]))
+        raise ZooError("\n".join([*lines, f"Fix it or, to train anyway, add {flags}."]))
     return warnings, breaches
 
 
@@ -56,7 +56,7 @@ def _fails(result: CheckResult) -> str:
 
 
 def _check_named(name: str) -> str:
-    """On the command line, underscores spare the quotes."""
+    """Underscores stand for spaces, so that a name needs no quotes on the command line."""
     spaced = str(name).replace("_", " ")
     if spaced not in CHECKS:
         advice = suggest(str(name), [check.replace(" ", "_") for check in CHECKS])

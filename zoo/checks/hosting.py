@@ -1,9 +1,8 @@
 """The model in which a part, or a piece of a user's own model, is checked."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from types import UnionType
-from typing import Any, Union, get_args, get_origin
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +14,7 @@ from zoo.components.roles import Attention, Block, Decoder, FeedForward, MemoryA
 from zoo.errors import ZooError
 from zoo.models.gpt import GPT
 from zoo.models.transformer import Transformer, memory_width
-from zoo.registry import PARTS, Part, is_built_in, options, role_of
+from zoo.registry import PARTS, Part, is_built_in, options, role_of, slot_role
 
 _SIZES: dict[str, Any] = {"vocab_size": 64, "d_model": 64, "n_heads": 4, "n_layers": 2}
 
@@ -135,11 +134,4 @@ def _holders_of_role(role: type, tried: set[type]) -> list[tuple[type[Part], str
 
 def _slots_for(role: type) -> list[tuple[type[Part], str]]:
     parts = [cls for cls in PARTS.values() if issubclass(cls, Part)]
-    return [(cls, name) for cls in parts for name, option in options(cls).items() if _makes(option.annotation, role)]
-
-
-def _makes(annotation: Any, role: type) -> bool:
-    """Whether the annotation is that of a slot for the role, or of an optional one."""
-    if get_origin(annotation) in (Union, UnionType):
-        return any(_makes(member, role) for member in get_args(annotation))
-    return get_origin(annotation) is Callable and get_args(annotation)[-1:] == (role,)
+    return [(cls, name) for cls in parts for name, one in options(cls).items() if slot_role(one.annotation) is role]

@@ -1,6 +1,5 @@
 """Change some tokens, and see whether logits move that must not depend on them."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from zoo.checks.cases import SHORT, Breach, Case, Note
 from zoo.checks.noisy_model import EXACT, NoisyModel, differs, first_place
+from zoo.checks.tolerance import recurs
 
 _COARSE = 0.02  # of the largest logit: more than rounding gives, even in bf16
 
@@ -58,25 +58,21 @@ def _leak(noisy: NoisyModel, case: Case, changed: Tensor, watched: Tensor, **key
         after = noisy.logits(case, tokens.masked_fill(changed, noisy.filler), **keywords)
         return differs(after, before, tolerance) & watched & before.isfinite().all(-1)
 
+    def confirmed(case: Case) -> Tensor:
+        """Experts multiply groups of tokens, so in another group a token can round otherwise and change its route."""
+        places = moved(case, tolerance)
+        if not places.any():
+            return places
+        if case.is_half:  # only a leak hits the same place whatever the tokens are
+            return places & moved(replace(case, draw=1), _COARSE) & moved(replace(case, draw=2), _COARSE)
+        if recurs(lambda other: bool(moved(other, EXACT).any()), case):
+            return places
+        return places & moved(replace(case, draw=1), _COARSE).any()  # a leak on a path that only fp32 takes
+
     tolerance = _COARSE if case.is_half else EXACT
     if not moved(case, tolerance).any():
         return None
     if case.training and not noisy.repeats:
         raise Note("not checked in training, where the same call gives other logits each time")
-    for fixed in [replace(case, fixed_noise=phase) for phase in (0, 1)] if case.training else [case]:
-        if (places := moved(fixed, tolerance)).any() and (found := first_place(_beyond_rounding(places, moved, fixed))):
-            return found
-    return None
-
-
-def _beyond_rounding(places: Tensor, moved: Callable[[Case, float], Tensor], case: Case) -> Tensor:
-    """Experts multiply groups of tokens, so in another group a token can round otherwise and take another route."""
-    if case.is_half:  # only a leak hits the same place whatever the tokens are
-        return places & moved(replace(case, draw=1), _COARSE) & moved(replace(case, draw=2), _COARSE)
-    try:
-        if moved(replace(case, precision="fp64"), EXACT).any():
-            return places
-        tolerance = _COARSE  # for a leak on a path that only fp32 takes
-    except Exception:
-        tolerance = EXACT
-    return places & moved(replace(case, draw=1), tolerance).any()
+    repeatable = [replace(case, fixed_noise=phase) for phase in (0, 1)] if case.training else [case]
+    return next(filter(None, (first_place(confirmed(one)) for one in repeatable)), None)

@@ -84,7 +84,7 @@ def unused_weights(noisy: NoisyModel, case: Case) -> None:
 
 
 def _idle(net: nn.Module, unused: set[str]) -> set[str]:
-    """The weights of idle experts: of whole members of a collection in which others are at work."""
+    """The weights of idle experts: members of a list or dict that get no gradient at all, while others get some."""
     idle: set[str] = set()
     for path, group in net.named_modules():
         if isinstance(group, nn.ModuleList | nn.ModuleDict | nn.ParameterList):

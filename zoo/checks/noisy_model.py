@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import product
@@ -21,7 +21,7 @@ from zoo.errors import ZooError, locate
 from zoo.models.lora import adapters, merge_adapters
 from zoo.seeding import seed_generators
 
-EXACT, ROUNDING = 1e-5, 2e-4  # of the largest logit: for the same computation, and for one in another order
+EXACT, ROUNDING = 1e-5, 2e-4  # tolerances, relative to the largest logit: for the same sums, and for reordered ones
 _TOKEN_IDS = 256  # the most that are fed in, and whose logits are compared
 
 
@@ -43,7 +43,7 @@ class NoisyModel:
             self._baselines: dict[Case, Tensor] = {}
             if self._works(Case(longest, rows=3 if longest <= MEDIUM else 1)):
                 break
-        self._rates_at_zero = dropout_rates_at_zero(self.net())
+        self._has_unused_dropout = bool(dropout_rates_at_zero(self.net()))
         self.follows_steps = bool(step_listeners(net))
 
     @cached_property
@@ -60,7 +60,7 @@ class NoisyModel:
 
     @contextmanager
     def running(self, case: Case, seed: int = 0, changes_weights: bool = False) -> Iterator[Callable[..., Tensor]]:
-        """The model as a function, under the case's conditions. What it remembers is undone only at the end."""
+        """The model as a function, under the case's conditions. Its state is put back when the block ends."""
         net, snapshot = self._copy(case.precision)
 
         def model(tokens: Tensor, **keywords: Any) -> Tensor:
@@ -95,8 +95,8 @@ class NoisyModel:
         return self._baselines[case]
 
     def can_run(self, case: Case) -> bool:
-        """Whether the case adds anything. A model that cannot run in half precision at all fails one check for it."""
-        if (case.dropout and not self._rates_at_zero) or (case.step is not None and not self.follows_steps):
+        """Whether the case applies. If the model raises in half precision, only the check "bf16" reports that."""
+        if (case.dropout and not self._has_unused_dropout) or (case.step is not None and not self.follows_steps):
             return False
         try:
             if case.is_half:
@@ -137,22 +137,20 @@ class NoisyModel:
 
     def _works(self, case: Case) -> bool:
         """Whether the activations stay moderate. An exception is not the noise's doing, and the checks report it."""
-        peaks = []
+        outputs = []
         blocks = [module for module in self.net().modules() if isinstance(module, Block)]
-        hooks = [block.register_forward_hook(lambda block, args, y: peaks.append(y)) for block in blocks]
-        works = True
-        with suppress(Exception):
-            works = all(values.abs().max() < 1e6 for values in (self.baseline(case), *peaks))
-        for hook in hooks:
-            hook.remove()
-        return works
+        with ExitStack() as hooks, suppress(Exception):
+            for block in blocks:
+                hooks.enter_context(block.register_forward_hook(lambda block, args, y: outputs.append(y)))
+            return all(values.abs().max() < 1e6 for values in (self.baseline(case), *outputs))
+        return True
 
 
 def noisy_copy(original: Decoder, roughly: tuple[type, ...]) -> tuple[Decoder, StateSnapshot]:
     try:
         net = copy.deepcopy(original).float().cpu().eval()
         materialise(net)
-        if any(adapters(net)):  # the checks are of the parts, and rebuild the net from its description
+        if any(adapters(net)):  # a net that is rebuilt from its description has none
             merge_adapters(net)
     except (RuntimeError, TypeError) as error:
         raise ZooError(f"The model cannot be checked, since copy.deepcopy fails on it: {error!s:.200}") from None

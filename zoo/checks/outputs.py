@@ -1,7 +1,6 @@
 """What a single call takes and gives: shapes, inputs, the loss, and half precision."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -29,7 +28,10 @@ def shapes(noisy: NoisyModel, case: Case) -> None:
 
     tokens = noisy.tokens(case)
     smaller = [] if case.training else [tokens[:1, :1], tokens[:2, :5]]
-    with _hooked(noisy.net(), Block | Attention | FeedForward | Norm, lambda part: [part.register_forward_hook(look)]):
+    with ExitStack() as hooks:
+        for part in noisy.net().modules():
+            if isinstance(part, Block | Attention | FeedForward | Norm):
+                hooks.enter_context(part.register_forward_hook(look))
         for batch in (tokens, *smaller):
             with noisy.running(case) as model:
                 logits = model(batch)
@@ -63,20 +65,12 @@ def inputs(noisy: NoisyModel, case: Case) -> None:
             if not torch.equal(tensor, was) and not was.isnan().any():
                 raise Breach(f"{type(part).__name__} changed {name} in place")
 
-    def hook(part: nn.Module) -> list[Any]:
-        return [part.register_forward_pre_hook(before, with_kwargs=True), part.register_forward_hook(after)]
-
-    with _hooked(noisy.net(), Part, hook):
+    with ExitStack() as hooks:
+        for part in noisy.net().modules():
+            if isinstance(part, Part):
+                hooks.enter_context(part.register_forward_pre_hook(before, with_kwargs=True))
+                hooks.enter_context(part.register_forward_hook(after))
         noisy.logits(case, noisy.tokens(case))
-
-
-@contextmanager
-def _hooked(net: nn.Module, kinds: Any, hook: Callable[[nn.Module], list[Any]]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for module in net.modules():
-            for handle in hook(module) if isinstance(module, kinds) else ():
-                stack.enter_context(handle)
-        yield
 
 
 def loss(noisy: NoisyModel, case: Case) -> None:

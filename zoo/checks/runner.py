@@ -21,7 +21,13 @@ from zoo.errors import ZooError, locate
 from zoo.registry import Part, find, is_built_in
 from zoo.seeding import keeping_generators
 
-_FOR_ENCODERS = CHECKS.keys() - {"causality", "padding", "documents", "cache", "prefix"}  # those assume causality
+_FOR_ENCODERS = CHECKS.keys() - {
+    "causality",
+    "padding",
+    "documents",
+    "cache",
+    "prefix",
+}  # the excluded ones assume causality
 _MOST_WORK = 1.5e9  # weights x tokens, for a case beyond those that every model gets
 
 
@@ -121,10 +127,12 @@ class Runner:
 
     @keeping_generators()
     def run(self, name: str) -> CheckResult:
-        """The first breach. Without one, a check is `ok` only if a trial ran and no known exception stopped another."""
+        """The check's first breach. It is `ok` only if a trial ran, and none raised an already reported error."""
         if missing := [keyword for keyword in CHECKS[name].tests[0].keywords if not accepts(self.net, keyword)]:
             return CheckResult(name, "skipped", f"{type(self.net).__name__}.forward does not take {missing[0]}")
-        skipped = CheckResult(name, "skipped", "it is only for parts of your own")
+        cause = CHECKS[name].tests[0].unless
+        why = f"it would repeat the breach of {cause!r}" if cause in self.failed else "it is only for parts of your own"
+        skipped = CheckResult(name, "skipped", why)
         passed = noted = blocked = None
         for test, case, concerns_run in self._trials(name):
             try:
@@ -165,18 +173,18 @@ class Runner:
                 rows = 3 if length <= MEDIUM else 1
                 is_affordable = case in test.cases or rows * length <= self.most_tokens
                 if is_affordable and (not case.packed or accepts(self.net, "documents")):
-                    # Where rows leak into each other, ragged layouts would only say the same again.
+                    # If rows leak into each other, different layouts in each row would only report that leak again.
                     cases.append(replace(case, length=length, rows=rows, ragged="batch rows" not in self.failed))
         return list(dict.fromkeys(cases))
 
 
 def _origin(error: Exception) -> tuple[str, ...]:
-    """An exception's type, its line in the user's code and the line that raised. Its message may vary with the case."""
+    """Identifies an exception by its type and place, since its message may vary from case to case."""
     last = traceback.extract_tb(error.__traceback__)[-1]
     return locate(error).removesuffix(str(error)), f"{last.filename}:{last.lineno}"
 
 
 def _explain(error: Exception, case: Case, advice: str) -> str:
-    what = str(error) if isinstance(error, Breach) else f"{locate(error).splitlines()[0]:.300}"
+    what = str(error) if isinstance(error, Breach) else f"{locate(error).splitlines()[0].rstrip('.'):.300}"
     what = f"{what} ({case})" if str(case) else what
     return f"{what}. {advice}" if advice and isinstance(error, Breach) else what

@@ -82,5 +82,5 @@ def _same(a: Any, b: Any) -> bool:
 
 
 def _frozen_vectors(net: nn.Module) -> dict[str, Any]:
-    """Such a parameter often stands in for a buffer. Frozen matrices are left out for their size."""
+    """A frozen vector often serves as a buffer. Frozen matrices are left out, since they would be costly to copy."""
     return {name: weight for name, weight in net.named_parameters() if not weight.requires_grad and weight.dim() < 2}

@@ -1,6 +1,5 @@
-"""The trial that a user's parts pass before their sequences are split: slices must give what the whole gives."""
+"""The check before context parallelism: a user's parts must give on slices of a sequence what they give on all."""
 
-import copy
 from collections import defaultdict
 from typing import Any
 
@@ -35,7 +34,8 @@ def require_splittable(body: Transformer, n_slices: int) -> None:
     if not _users_modules(body):
         return
     seed_generators(0)
-    net, snapshot = noisy_copy(_with_few_layers(body), (nn.Linear, nn.Embedding))
+    is_too_large = has_deferred_weights(body) and (isinstance(body, Decoder) or type(body) is Transformer)
+    net, snapshot = noisy_copy(shallow_twin(body) if is_too_large else body, (nn.Linear, nn.Embedding))
     slices = Slices(dist.new_subgroups(n_slices, backend="gloo")[0])
     for tensor in (*net.parameters(), *net.buffers()):
         dist.broadcast(tensor, group=slices.group, group_src=0)
@@ -58,25 +58,15 @@ def require_splittable(body: Transformer, n_slices: int) -> None:
         except (RuntimeError, IndexError, ValueError) as error:
             raise _refusal(_names(net), f"fails on a slice of a sequence: {locate(error):.300}") from None
         for module, outputs in whole.items():
-            if _anywhere(not all(_agree(*pair, slices) for pair in zip(own[module], outputs, strict=False))):
+            if _on_any_rank(not all(_agree(*pair, slices) for pair in zip(own[module], outputs, strict=False))):
                 raise _refusal(_names(net) if module is net else type(module).__name__, "gives other outputs on slices")
         for name, value in whole_terms.losses.items():
-            if _anywhere(not _agree(slices.sum(own_terms.losses[name]) / n_slices, value, slices)):
+            if _on_any_rank(not _agree(slices.sum(own_terms.losses[name]) / n_slices, value, slices)):
                 raise _refusal(_names(net), f"adds another {name!r} on slices")
         for part, value in whole_terms.totals.items():
             total = slices.join(own_terms.totals[part][None], 0).amax(0)  # a sum is the same on all of them
-            if _anywhere(not _agree(total, value, slices)):
+            if _on_any_rank(not _agree(total, value, slices)):
                 raise _refusal(type(part).__name__, "accumulates another total on slices")
-
-
-def _with_few_layers(body: Any) -> Any:
-    """A model with deferred weights may not fit in memory."""
-    if has_deferred_weights(body) and isinstance(body, Decoder):
-        return shallow_twin(body)
-    if has_deferred_weights(body) and type(body) is Transformer:
-        body = copy.deepcopy(body)
-        body.blocks = nn.ModuleList({repr(block): block for block in body.blocks}.values())
-    return body
 
 
 def _inputs(net: Any, n_slices: int) -> list[dict[str, Tensor]]:
@@ -91,18 +81,18 @@ def _inputs(net: Any, n_slices: int) -> list[dict[str, Tensor]]:
 
 
 def _agree(own: Any, whole: Any, slices: Slices) -> bool:
-    """Whether a module's output on a slice is that slice of its whole output. What has no positions is the same."""
+    """Whether a module's output on a slice is that slice of its whole output, or all of it if it has no positions."""
     if not (isinstance(own, Tensor) and isinstance(whole, Tensor)):
         return True
     if own.dim() > 1 and own.shape != whole.shape and own.size(1) * slices.size == whole.size(1):
         whole = slices.own(whole)
-    if own.shape != whole.shape or not whole.numel():  # the modules around it will tell
+    if own.shape != whole.shape or not whole.numel():  # an unknown layout; the enclosing module is compared too
         return True
     own, whole = own.double().nan_to_num(0, 0, 0), whole.double().nan_to_num(0, 0, 0)
     return bool((own - whole).abs().max() <= ROUNDING * whole.abs().max())
 
 
-def _anywhere(is_true: bool) -> bool:
+def _on_any_rank(is_true: bool) -> bool:
     return any(all_gather_objects(is_true))
 
 

@@ -57,7 +57,7 @@ def _scale_weights(net: nn.Module, factor: float) -> None:
 
 
 def buffers_changed_by_forward(noisy: NoisyModel, case: Case) -> list[str]:
-    """The saved ones alone."""
+    """The names of the entries of the state dict that a call changes."""
     net = noisy.net(case.precision)
     saved = net.state_dict().keys()
     before = held_values(net)

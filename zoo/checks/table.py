@@ -25,7 +25,7 @@ class Test(NamedTuple):
 
 
 class Check(NamedTuple):
-    effect: str  # of a breach that does not stop the run
+    effect: str  # what a warning says will follow from a breach that does not stop the run
     tests: Sequence[Test]
     advice: str = ""  # on the usual cause of a breach
 
@@ -33,6 +33,7 @@ class Check(NamedTuple):
 def _crossed(
     modes: Sequence[str], lengths: Sequence[int], precisions: Sequence[Precision] = ("fp32",), packed: bool = False
 ) -> list[Case]:
+    """A case for each combination."""
     return [
         Case(length, training=mode != "evaluation", dropout=mode == "dropout", precision=precision, packed=packed)
         for precision, length, mode in product(precisions, lengths, modes)
@@ -45,6 +46,8 @@ def _never(run: RunConditions) -> bool:
 
 _EVALUATION, _TRAINING, _DROPOUT = ["evaluation"], ["training"], ["dropout"]
 _BOTH = _EVALUATION + _TRAINING
+_LONG_OR_HALF = [Case(LONG), *_crossed(_EVALUATION, [_SMALL], _HALF)]
+_LAYOUT_ADVICE = "Take positions from context.positions, and mix tokens only through zoo.attend or zoo.recur"
 _SCORES = "the scores of a run that meets this will be wrong"
 
 CHECKS: dict[str, Check] = {
@@ -58,7 +61,7 @@ CHECKS: dict[str, Check] = {
             Test(
                 leaks.causality,
                 _crossed(_BOTH, [MEDIUM, LONG]),
-                [Case(SHORT, training=True, fixed_noise=phase) for phase in (0, 1)]
+                further=[Case(SHORT, training=True, fixed_noise=phase) for phase in (0, 1)]
                 + [Case(SHORT, training=True, step=step) for step in (0, TOTAL_STEPS - 1)]
                 + _crossed(_DROPOUT, [MEDIUM, LONG])
                 + _crossed(_BOTH, [SHORT, MEDIUM], packed=True)
@@ -75,8 +78,8 @@ CHECKS: dict[str, Check] = {
         [
             Test(
                 leaks.rows,
-                _crossed(_EVALUATION, [SHORT]) + _crossed(_TRAINING, [MEDIUM]),
-                _crossed(_EVALUATION, [MEDIUM])
+                [Case(SHORT), Case(MEDIUM, training=True)],
+                further=_crossed(_EVALUATION, [MEDIUM])
                 + _crossed(_TRAINING + _DROPOUT, [SHORT])
                 + _crossed(_BOTH, [SHORT], _HALF)
                 + _crossed(_TRAINING, [MEDIUM], packed=True)
@@ -88,22 +91,17 @@ CHECKS: dict[str, Check] = {
     "padding": Check(
         "text that is generated in batches will be wrong",
         [
-            Test(
-                layouts.padding,
-                _crossed(_EVALUATION, [MEDIUM]),
-                _crossed(_EVALUATION, [LONG]) + _crossed(_EVALUATION, [_SMALL], _HALF),
-                _never,
-                ("attention_mask",),
-            ),
+            Test(layouts.padding, [Case(MEDIUM)], further=_LONG_OR_HALF, stops=_never, keywords=("attention_mask",)),
             Test(
                 leaks.from_padding,
                 [],
-                _crossed(_TRAINING + _DROPOUT, [_SMALL]),
-                _never,
-                ("attention_mask",),
-                "causality",
+                further=_crossed(_TRAINING + _DROPOUT, [_SMALL]),
+                stops=_never,
+                keywords=("attention_mask",),
+                unless="causality",
             ),
         ],
+        _LAYOUT_ADVICE,
     ),
     "documents": Check(
         "a run with data.mask_documents will be wrong",
@@ -111,74 +109,64 @@ CHECKS: dict[str, Check] = {
             Test(
                 layouts.documents,
                 _crossed(_EVALUATION, [MEDIUM, LONG], packed=True),
-                _crossed(_EVALUATION, [_SMALL], _HALF, packed=True),
+                further=_crossed(_EVALUATION, [_SMALL], _HALF, packed=True),
                 keywords=("documents",),
             ),
             Test(
                 leaks.between_documents,
                 _crossed(_TRAINING, [_SMALL], packed=True),
-                _crossed(_DROPOUT, [_SMALL], packed=True)
+                further=_crossed(_DROPOUT, [_SMALL], packed=True)
                 + _crossed(_TRAINING, [MEDIUM, LONG], packed=True)
                 + _crossed(_BOTH, [_SMALL], _HALF, packed=True),
                 keywords=("documents",),
             ),
         ],
+        _LAYOUT_ADVICE,
     ),
     "cache": Check(
         "generated text will be wrong",
         [
-            Test(
-                layouts.cache,
-                _crossed(_EVALUATION, [MEDIUM]),
-                _crossed(_EVALUATION, [LONG]) + _crossed(_EVALUATION, [_SMALL], _HALF),
-                _never,
-                ("cache",),
-            ),
+            Test(layouts.cache, [Case(MEDIUM)], further=_LONG_OR_HALF, stops=_never, keywords=("cache",)),
             Test(
                 layouts.padded_cache,
-                _crossed(_EVALUATION, [_SMALL]),
-                [],
-                _never,
-                ("cache", "attention_mask"),
-                "padding",
+                [Case(_SMALL)],
+                stops=_never,
+                keywords=("cache", "attention_mask"),
+                unless="padding",
             ),
         ],
-        "Mix positions only through zoo.attend or zoo.recur, whose last state must let a second call go on",
+        f"{_LAYOUT_ADVICE}, whose last state must let a second call go on",
     ),
     "positions": Check(
         "the model will not know where a token stands",
-        [Test(masks.positions, _crossed(_EVALUATION, [_ODD]), for_built_in=False)],
+        [Test(masks.positions, [Case(_ODD)], for_built_in=False)],
         "Call zoo.attend, which applies them, or choose LearnedPositions or NoPositions",
     ),
     "prefix": Check(
         "a call with a prefix will be wrong",
         [
-            Test(masks.prefix, _crossed(_EVALUATION, [_SMALL]), [], _never, ("prefix",), "causality"),
-            Test(masks.cached_prefix, _crossed(_EVALUATION, [_SMALL]), [], _never, ("prefix", "cache"), "cache"),
+            Test(masks.prefix, [Case(_SMALL)], stops=_never, keywords=("prefix",), unless="causality"),
+            Test(masks.cached_prefix, [Case(_SMALL)], stops=_never, keywords=("prefix", "cache"), unless="cache"),
         ],
     ),
     "encoder": Check(
         "a call with causal=False will be wrong",
-        [Test(masks.encoder, _crossed(_EVALUATION, [_SMALL]), [], _never, _MASKS, "padding")],
+        [Test(masks.encoder, [Case(_SMALL)], stops=_never, keywords=_MASKS, unless="padding")],
     ),
-    "memory": Check("a call with a memory will be wrong", [Test(masks.memory, _crossed(_EVALUATION, [_SMALL]))]),
-    "loss": Check(
-        _SCORES, [Test(outputs.loss, _crossed(_EVALUATION, [_SMALL]), _crossed(_EVALUATION, [MEDIUM], packed=True))]
-    ),
+    "memory": Check("a call with a memory will be wrong", [Test(masks.memory, [Case(_SMALL)])]),
+    "loss": Check(_SCORES, [Test(outputs.loss, [Case(_SMALL)], further=[Case(MEDIUM, packed=True)])]),
     "gradients": Check(
         "that weight is not trained, and several devices will fail",
         [
             Test(
                 learning.finite_gradients,
-                _crossed(_TRAINING, [MEDIUM]),
-                _crossed(_TRAINING, [LONG])
+                [Case(MEDIUM, training=True)],
+                further=_crossed(_TRAINING, [LONG])
                 + _crossed(_TRAINING, [MEDIUM], packed=True)
                 + _crossed(_TRAINING, [_SMALL], _HALF),
             ),
             Test(
-                learning.unused_weights,
-                _crossed(_TRAINING, [MEDIUM]),
-                stops=lambda run: run.ranks > 1 or run.compared,
+                learning.unused_weights, [Case(MEDIUM, training=True)], stops=lambda run: run.ranks > 1 or run.compared
             ),
         ],
     ),
@@ -188,54 +176,49 @@ CHECKS: dict[str, Check] = {
             Test(
                 outputs.half_precision,
                 _crossed(_EVALUATION, [_SMALL], _HALF),
-                _crossed(_TRAINING, [_SMALL], _HALF) + _crossed(_EVALUATION, [LONG], _HALF),
+                further=_crossed(_TRAINING, [_SMALL], _HALF) + _crossed(_EVALUATION, [LONG], _HALF),
             )
         ],
         "Keep a recurrent state and any long sum in fp32, outside autocast",
     ),
     "rebuild": Check(
         "a loaded or resumed model will differ from the trained one",
-        [
-            Test(state.rebuild, _crossed(_EVALUATION, [MEDIUM]), stops=_never),
-            Test(state.unsaved_step, _crossed(_EVALUATION, [SHORT])),
-        ],
+        [Test(state.rebuild, [Case(MEDIUM)], stops=_never), Test(state.unsaved_step, [Case(SHORT)])],
     ),
     "init": Check(
         "the model will not start as the part intends",
         [
-            Test(learning.cleared_biases, [], [Case(SHORT)]),
+            Test(learning.cleared_biases, [], further=[Case(SHORT)]),
             Test(learning.unscaled_tables, [Case(SHORT)], for_built_in=False),
         ],
     ),
-    "width": Check(
-        "its rates will not transfer to another width", [Test(width.coordinates, _crossed(_EVALUATION, [_SMALL]))]
-    ),
+    "width": Check("its rates will not transfer to another width", [Test(width.coordinates, [Case(_SMALL)])]),
     "state": Check(
         _SCORES,
         [
-            Test(state.between_evaluations, _crossed(_EVALUATION, [SHORT]), _crossed(_EVALUATION, [MEDIUM])),
-            Test(state.stale_weights, [], _crossed(_EVALUATION, [SHORT])),
+            Test(state.between_evaluations, [Case(SHORT)], further=[Case(MEDIUM)]),
+            Test(state.stale_weights, [], further=[Case(SHORT)]),
             Test(
                 state.in_training,
-                _crossed(_TRAINING, [SHORT]),
+                [Case(SHORT, training=True)],
                 stops=lambda run: run.splits_batch or run.activation_checkpointing,
             ),
         ],
     ),
-    "randomness": Check(_SCORES, [Test(state.randomness, _crossed(_EVALUATION, [SHORT]))]),
+    "randomness": Check(_SCORES, [Test(state.randomness, [Case(SHORT)])]),
     "inputs": Check(
         "whatever else reads that tensor will be wrong",
-        [Test(outputs.inputs, _crossed(_EVALUATION, [SHORT]), _crossed(_TRAINING, [SHORT]), _never)],
+        [Test(outputs.inputs, [Case(SHORT)], further=[Case(SHORT, training=True)], stops=_never)],
     ),
     "terms": Check(
         "micro-batches or several devices will give another run",
         [
             Test(
                 learning.usable_terms,
-                _crossed(_TRAINING, [_SMALL]),
-                _crossed(_TRAINING, [MEDIUM], packed=True) + _crossed(_TRAINING, [_SMALL], ["autocast"]),
+                [Case(_SMALL, training=True)],
+                further=_crossed(_TRAINING, [MEDIUM], packed=True) + _crossed(_TRAINING, [_SMALL], ["autocast"]),
             ),
-            Test(learning.split_terms, _crossed(_TRAINING, [_SMALL]), stops=lambda run: run.splits_batch),
+            Test(learning.split_terms, [Case(_SMALL, training=True)], stops=lambda run: run.splits_batch),
         ],
     ),
     "checkpointing": Check(
@@ -243,8 +226,8 @@ CHECKS: dict[str, Check] = {
         [
             Test(
                 learning.checkpointing,
-                _crossed(_TRAINING, [SHORT]),
-                _crossed(_DROPOUT, [SHORT]),
+                [Case(SHORT, training=True)],
+                further=_crossed(_DROPOUT, [SHORT]),
                 stops=lambda run: run.activation_checkpointing,
             )
         ],

@@ -1,46 +1,46 @@
-"""Telling a fault from rounding, which a steep part blows up and which flips a router's choice now and then."""
+"""Telling a fault from a rounding error, which a steep function can amplify, and which can flip a router's choice."""
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
 from zoo.checks.cases import Breach, Case
 from zoo.checks.noisy_model import ROUNDING, NoisyModel, differs
 
-FAR_OFF = 0.25  # in half precision; sound parts are within a few percent, but for tokens that take another route
+FAR_OFF = 0.25  # in half precision. Sound parts stay within a few percent, except on tokens whose route flips.
 
 TestFunction = Callable[[NoisyModel, Case], None]
 
 
+def recurs(is_found: Callable[[Case], bool], case: Case) -> bool:
+    """Whether a difference in fp32 is still there in fp64 or, if the model cannot run in that, on other tokens."""
+    try:
+        return is_found(replace(case, precision="fp64"))
+    except Exception:
+        return is_found(replace(case, draw=1))
+
+
 def beyond_rounding(test: TestFunction) -> TestFunction:
-    """A true fault is still there in fp64 or, where a part cannot run in that, on other tokens."""
+    """Makes a test ignore a breach that rounding explains."""
+
+    def fails(noisy: NoisyModel, case: Case) -> bool:
+        try:
+            test(noisy, case)
+        except Breach:
+            return True
+        return False
 
     def confirmed(noisy: NoisyModel, case: Case) -> None:
         try:
             test(noisy, case)
         except Breach:
-            if not _is_rounding(test, noisy, case):
+            # If half precision alone moves the logits far, it is for the check "bf16" to report.
+            if error_of_half(noisy, case) <= FAR_OFF / 2 if case.is_half else recurs(partial(fails, noisy), case):
                 raise
 
     return confirmed
-
-
-def _is_rounding(test: TestFunction, noisy: NoisyModel, case: Case) -> bool:
-    if case.is_half:  # a model that rounding moves this far is a matter for the check of bf16
-        return error_of_half(noisy, case) > FAR_OFF / 2
-    try:
-        return _passes(test, noisy, replace(case, precision="fp64"))
-    except Exception:
-        return _passes(test, noisy, replace(case, draw=1))
-
-
-def _passes(test: TestFunction, noisy: NoisyModel, case: Case) -> bool:
-    try:
-        test(noisy, case)
-    except Breach:
-        return False
-    return True
 
 
 def mismatches(got: Tensor, wanted: Tensor, case: Case) -> Tensor:

@@ -21,6 +21,7 @@ from zoo.checks.hosting import Host, as_decoder
 from zoo.checks.noisy_model import NoisyModel, begin_steps
 from zoo.components.roles import Block, Decoder, matrix_pieces, parameter_kinds
 from zoo.components.terms import collect
+from zoo.models.build import with_few_layers
 from zoo.models.width import at_width, option_of, skeleton_of, width_scales
 from zoo.optim.groups import classify, parameter_groups
 from zoo.optim.muon import Muon
@@ -32,7 +33,7 @@ _SEEDS = 5
 _FEWEST_VALUES = 16  # of an update. With fewer, chance decides its size.
 _MOST_WEIGHTS = 3e7
 _VOCABULARY = 64
-_TOKENS = 4  # of a step. With far fewer tokens than channels, each has its full effect at both widths.
+_TOKENS = 4  # in a step. With far fewer tokens than channels, the update has the same rank at both widths.
 _STEPS = 2  # the second step reaches what lies behind a gate that starts at zero
 _RATES: dict[str, Any] = {"lr": 0.0001, "weight_decay": 0.0, "betas": (0.9, 0.95), "muon_lr": 0.002, "momentum": 0.9}
 _SOFTMAXES = (torch.softmax, F.softmax, Tensor.softmax)
@@ -57,7 +58,7 @@ def coordinates(noisy: NoisyModel, case: Case) -> None:
         update = _first_change(partial(_updates, narrow), _small(net, narrow), _small(net, wide, _FACTOR * n_heads))
     except Skip:
         raise
-    except Exception as error:  # which is no breach, since no run needs these widths
+    except Exception as error:  # no breach, since a run never builds the model at these widths
         raise Skip(f"it fails at width {narrow} or {wide}, with a {type(error).__name__}") from None
 
     between = f"from width {narrow} to {wide}, so rates will not transfer"
@@ -74,7 +75,7 @@ def _first_change(measure: Callable[[Decoder, Decoder], Sizes], *factories: part
     for seed in range(_SEEDS):
         narrow, wide = (measure(*_build(factory, seed)) for factory in factories)
         for name, size in narrow.items():
-            # Small scores do no harm: those under the 1 / head_dim of muP, or of a router that starts out even.
+            # Scores below 1 are harmless, as under muP's 1 / head_dim or in a router that starts out uniform.
             if size > 0 and wide.get(name, 0) > (1 if _SCORES in name else 0):
                 ratios[name].append(wide[name] / size)
         means = {name: geometric_mean(values) for name, values in ratios.items()}
@@ -85,17 +86,20 @@ def _first_change(measure: Callable[[Decoder, Decoder], Sizes], *factories: part
 
 
 def _small(net: Decoder, d_model: int, n_heads: int | None = None) -> partial[Decoder]:
-    """The net at this width, with each kind of block once or twice. Every part keeps the weights that it draws."""
-    n_layers = min(option_of(net, "n_layers") or 2, max(2, len(option_of(net, "blocks") or ())))
-    changes = {"n_layers": n_layers, "vocab_size": _VOCABULARY, "init": "torch", "tie_head": False}
+    """The net at this width, with few layers. Every part keeps the initial weights that it draws itself."""
+    changes = {"vocab_size": _VOCABULARY, "init": "torch", "tie_head": False}
     changes = {name: value for name, value in changes.items() if option_of(net, name) is not None}
-    return partial(at_width(net, d_model, n_heads), **changes)
+    return partial(with_few_layers(at_width(net, d_model, n_heads)), **changes)
 
 
 def _build(factory: partial[Decoder], seed: int) -> tuple[Decoder, Decoder]:
     """A new net, and the model through which to call it. The generators are then alike at every width."""
     seed_generators(seed)
     net = factory()
+    # torch draws a bias at 1 / sqrt(fan-in). Where the rest of an output is small, it would shrink with that bias.
+    for name, weight in net.named_parameters():
+        if name.endswith(".bias"):
+            nn.init.zeros_(weight)
     model = as_decoder(net).eval()
     begin_steps(net, 0, TOTAL_STEPS // 2)
     seed_generators(seed)
@@ -112,10 +116,8 @@ def _sizes(case: Case, net: Decoder, model: Decoder) -> Sizes:
         running.pop()
 
     def note(kind: str, name: str, values: Tensor) -> None:
-        is_bias = values.dim() > 2 and bool((values == values[:1, :1]).all())  # behind a weight that starts at zero
-        if not is_bias:
-            unmasked = values[values.abs() < 1e8]
-            sizes.setdefault(f"{kind} {name}", float(unmasked.square().mean().sqrt()))
+        unmasked = values[values.abs() < 1e8]
+        sizes.setdefault(f"{kind} {name}", float(unmasked.square().mean().sqrt()))
 
     with ExitStack() as stack, torch.no_grad(), collect():
         for name, module in net.named_modules():
@@ -130,7 +132,7 @@ def _sizes(case: Case, net: Decoder, model: Decoder) -> Sizes:
 
 
 def _updates(base_width: int, net: Decoder, model: Decoder) -> Sizes:
-    """How much a few steps of Muon change each module's output, while the modules before it give what they gave."""
+    """How much a few steps of Muon change each module's output, with the outputs of earlier modules held fixed."""
     row = torch.randint(_VOCABULARY, (1, min(_TOKENS, net.context_length)))
     before: dict[str, list[Tensor]] = defaultdict(list)
     with _on_outputs(net, lambda name, output: before[name].append(output.clone())), torch.no_grad(), collect():

@@ -1,8 +1,10 @@
 """Building a model from its description, and making sure that a model still matches its description."""
 
+import copy
 import dis
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import psutil
@@ -15,6 +17,7 @@ from zoo.components.roles import Decoder, description_of, first_names
 from zoo.deferred import is_deferring
 from zoo.errors import ZooError, locate
 from zoo.models.lora import PLAIN_CLASSES, is_of_adapter
+from zoo.models.width import option_of
 from zoo.registry import Description, find, resolve
 from zoo.seeding import keeping_generators
 from zoo.values import plain
@@ -61,17 +64,24 @@ def skeleton(description: Description, device: str = "meta") -> Decoder:
         return _construct(description)
 
 
-def shallow_twin(net: Decoder) -> Decoder:
-    """A fresh model of the same width with each kind of block in it, and few layers. It stands in for a large one."""
-    description = description_of(net)
-    options = description["init_args"]
-    if isinstance(options.get("n_layers"), int):
-        pattern = options.get("blocks") or []
-        kinds = [block for index, block in enumerate(pattern) if block not in pattern[:index]]
-        options |= {"n_layers": min(options["n_layers"], max(len(kinds), 2))} | ({"blocks": kinds} if kinds else {})
-    with keeping_generators():
-        twin = _construct(description)
-    twin.used_vocab_size = net.used_vocab_size
+def with_few_layers(factory: partial[Decoder]) -> partial[Decoder]:
+    """The same model with one layer for each kind of block, but with two at least if it has that many."""
+    n_layers = option_of(factory, "n_layers")
+    if not isinstance(n_layers, int):
+        return factory
+    kinds = list({repr(block): block for block in option_of(factory, "blocks") or ()}.values())
+    return partial(factory, n_layers=min(n_layers, max(len(kinds), 2)), **{"blocks": kinds} if kinds else {})
+
+
+@keeping_generators()
+def shallow_twin(body: Any) -> Any:
+    """A model with few layers that stands in for a deep `Decoder` or `Transformer`, which may not fit in memory."""
+    if not isinstance(body, Decoder):  # it keeps no record of its options, so it is copied and not built again
+        twin = copy.deepcopy(body)
+        twin.blocks = nn.ModuleList({repr(block): block for block in twin.blocks}.values())
+        return twin
+    twin = with_few_layers(resolve(description_of(body)))()
+    twin.used_vocab_size = body.used_vocab_size
     return twin
 
 

@@ -1,4 +1,4 @@
-"""The same model at another width, and what that tells of its matrices."""
+"""The same model at another width, and the learning rates that follow from how its matrices grow."""
 
 import re
 from functools import partial
@@ -12,17 +12,25 @@ from zoo.errors import ZooError, locate
 from zoo.registry import class_and_options, options
 from zoo.seeding import keeping_generators
 
-# The names of the options that may grow with d_model.
-WIDTH_OPTION = re.compile(r"d_\w+|\w+_dim|\w+_rank")
-_HEAD_SIZE = re.compile(r"d_head|(head|key|value|v|rotary)_dim")
-_HEAD_COUNT = re.compile(r"n_(\w+_)?heads")
+# The names of the options that grow with a model.
+HEAD_COUNT = re.compile(r"n_\w*heads")
+_HEAD_SIZE = re.compile(r"d_head|(head|key|value|qk|v|rotary|unrotated)_dim")
+_WIDTH = re.compile(r"d_\w+(?<!_multiple)|\w+_dim|\w+_rank")
 
 
-def option_of(net: Decoder, name: str) -> Any:
-    """The value of one of the options that the net was built with, or None if it has no such option."""
-    factory: Any = factory_of_net(net)
+def option_of(model: Decoder | partial[Decoder], name: str) -> Any:
+    """The value of one of the model's options, or None if it has no such option."""
+    factory: Any = model if isinstance(model, partial) else factory_of_net(model)
     option = options(factory.func).get(name)
     return option and factory.keywords.get(name, option.default)
+
+
+def scaled_option(name: str, value: int, factor: float, head_factor: float) -> int:
+    """An option's value in a model with `factor` times the width and `head_factor` times the heads."""
+    if HEAD_COUNT.fullmatch(name):
+        return round(value * head_factor)
+    growth = factor / head_factor if _HEAD_SIZE.fullmatch(name) else factor if _WIDTH.fullmatch(name) else 1
+    return value if growth == 1 or not value else 2 * max(1, round(value * growth / 2))  # even, for rotary positions
 
 
 def at_width(net: Decoder, d_model: int, n_heads: int | None = None) -> partial[Decoder]:
@@ -41,14 +49,9 @@ def _scaled(value: Any, factor: float, head_factor: float) -> Any:
     defaults = {name: option.default for name, option in options(cls).items()}
 
     def scaled(name: str, item: Any) -> Any:
-        if type(item) is not int or item == defaults.get(name):
-            return _scaled(item, factor, head_factor)
-        if _HEAD_COUNT.fullmatch(name):
-            return round(item * head_factor)
-        own_factor = (
-            factor / head_factor if _HEAD_SIZE.fullmatch(name) else factor if WIDTH_OPTION.fullmatch(name) else 1
-        )
-        return item if own_factor == 1 else 2 * max(1, round(item * own_factor / 2))
+        if type(item) is int and item != defaults.get(name):
+            return scaled_option(name, item, factor, head_factor)
+        return _scaled(item, factor, head_factor)
 
     return partial(cls, **{name: scaled(name, item) for name, item in given.items()})
 
@@ -66,7 +69,8 @@ def width_scales(net: Decoder, trained: nn.Module, base_width: int | None) -> di
     for name, (rows, fan_in) in _shapes(trained).items():
         wide_rows, wide_fan_in = wide_shapes.get(name, (2 * rows, 2 * fan_in if fan_in >= d_model else fan_in))
         if wide_fan_in > 1.4 * fan_in:
-            # Muon's step should be sqrt(rows / fan_in), but never falls below 1 by itself. Heads need it to.
+            # Muon's step should scale as sqrt(rows / fan_in), but Muon clamps that factor at 1. For a matrix whose
+            # rows do not grow, such as one head, the rate makes up the difference.
             aspect = rows / fan_in
             for_muon = 1.0 if wide_rows > 1.4 * rows else (max(share, aspect) / max(1, aspect)) ** 0.5
             scales[name] = share, for_muon

@@ -1,7 +1,6 @@
 """The same comparison at several sizes: how the variants grow, and what their gains do."""
 
 import math
-import re
 from collections.abc import Collection
 from functools import partial
 from typing import Any
@@ -12,13 +11,11 @@ from zoo.errors import ZooError, require_choice, require_positive
 from zoo.lab.comparison.variant import Assemble, Candidate, Variant, options_of, prepare
 from zoo.lab.statistics import Choice, Difference, paired_difference
 from zoo.models.build import weight_bytes
-from zoo.models.width import WIDTH_OPTION
+from zoo.models.width import HEAD_COUNT, scaled_option
 from zoo.plugins import load_plugins
 from zoo.registry import Description, flatten
 from zoo.runs.identity import Settings
 from zoo.training.job import Job
-
-_HEADS = re.compile(r"n_\w*heads")  # the names of options that count heads
 
 
 def grown_rungs(candidates: list[Candidate], n_rungs: int, grow: list[str]) -> list[list[Variant]]:
@@ -92,10 +89,9 @@ def _next_factor(net: Description, last: float, grow: Collection[str], target: f
     d_model, before = net["init_args"]["d_model"], weight_bytes(net)
 
     def miss(factor: float) -> float:
-        after = weight_bytes(grown(net, factor, grow))  # 0 for a model that has no skeleton
-        return abs(
-            math.log(after / before if before and after else factor ** (2 + ("depth" in grow))) - math.log(target)
-        )
+        after = weight_bytes(grown(net, factor, grow))  # 0 for a model that cannot be built on the meta device
+        growth = after / before if before and after else factor ** (3 if "depth" in grow else 2)
+        return abs(math.log(growth) - math.log(target))
 
     factors = {_width(net, last * 2 ** (step / 8), grow) / d_model for step in range(1, 10)}
     return min(sorted(factor for factor in factors if factor > last), key=miss)
@@ -103,7 +99,10 @@ def _next_factor(net: Description, last: float, grow: Collection[str], target: f
 
 def grown(net: Description, factor: float, grow: Collection[str] = ()) -> Description:
     """The net at about `factor` times its width. `grow` may name "heads", which then keep their size, and "depth"."""
-    scaled = _scaled(net, _width(net, factor, grow) / net["init_args"]["d_model"], "heads" in grow)
+    d_model = _width(net, factor, grow)
+    exact = d_model / net["init_args"]["d_model"]
+    scaled = _scaled(net, exact, head_factor=exact if "heads" in grow else 1)
+    scaled["init_args"]["d_model"] = d_model
     if "depth" in grow:
         scaled["init_args"]["n_layers"] = round(net["init_args"]["n_layers"] * factor)
     return scaled
@@ -113,26 +112,20 @@ def _width(net: Description, factor: float, grow: Collection[str]) -> int:
     """The nearest d_model with whole heads of every kind, or else with heads of a size that kernels take."""
     d_model, n_heads = net["init_args"]["d_model"], net["init_args"].get("n_heads", 1)
     if "heads" in grow:
-        counts = [
-            count for key, count in flatten({"net": net}).items() if count and _HEADS.fullmatch(key.rpartition(".")[2])
-        ]
+        settings = flatten({"net": net})
+        counts = [count for key, count in settings.items() if count and HEAD_COUNT.fullmatch(key.rpartition(".")[2])]
         unit = d_model // math.gcd(d_model, *counts)
     else:
         unit = n_heads * (8 if d_model >= 32 * n_heads else 4 if d_model >= 16 * n_heads else 2)
     return unit * max(round(d_model * factor / unit), d_model // unit + 1)
 
 
-def _scaled(value: Any, factor: float, more_heads: bool, name: str = "") -> Any:
+def _scaled(value: Any, factor: float, head_factor: float, name: str = "") -> Any:
     if isinstance(value, dict):
-        return {key: _scaled(item, factor, more_heads, key) for key, item in value.items()}
+        return {key: _scaled(item, factor, head_factor, key) for key, item in value.items()}
     if isinstance(value, list):
-        return [_scaled(item, factor, more_heads) for item in value]
-    if type(value) is not int:
-        return value
-    if name == "d_model" or (more_heads and _HEADS.fullmatch(name)):
-        return round(value * factor)
-    is_width = WIDTH_OPTION.fullmatch(name) and not (more_heads and name.endswith("_dim"))  # the size of a head
-    return 2 * round(value * factor / 2) if is_width else value
+        return [_scaled(item, factor, head_factor) for item in value]
+    return scaled_option(name, value, factor, head_factor) if type(value) is int else value
 
 
 def trend(rungs: list[list[Variant]], index: int, differences: list[Difference], verdicts: int) -> Difference:
