@@ -134,6 +134,28 @@ def test_a_checkpoint_is_passed_over_where_only_the_gradient_shows_the_damage():
     assert [step for step in range(1, 9) if rescue._is_good(step, history, Diverged("loss", 9))] == [1, 2, 3]
 
 
+def test_the_fork_does_not_start_from_the_weights_that_gave_the_bad_gradient(fit):
+    @zoo.register
+    class Spectral(zoo.Muon):
+        """A variant of Muon whose name does not say so."""
+
+    flags = ["--model.optimizer=Spectral", "--trainer.val_check_interval=1"]
+    error = fit("run", *flags, *flags_of(Spike, steps=[6], factor=".nan"), status=3)
+    assert "gradient at step 6" in error and "To go on from step 4" in error and "--model.muon_lr" in error
+
+
+def test_a_fork_that_diverges_at_once_goes_back_to_its_parent_or_starts_anew(fit, zoo_command):
+    fit("parent", "--keep_every_steps=2", "--trainer.log_every_n_steps=1")
+    flags = ["--ckpt_path=parent/checkpoints/step-6.ckpt", *flags_of(Spike, steps=[7], factor=".nan")]
+    words = printed_command(fit("run", *flags, status=3))
+    assert Path(words[words.index("--ckpt_path") + 1]).samefile("parent/checkpoints/step-4.ckpt")
+
+    for step in (2, 4):
+        Path(f"parent/checkpoints/step-{step}.ckpt").unlink()
+    output = zoo_command(*printed_command(fit("again", *flags, status=3)), "--trainer.callbacks=null")
+    assert "Forking" not in output and "Finished at step 12" in output
+
+
 @pytest.mark.parametrize("flag", ["--save_every_steps=100", "--trainer.val_check_interval=1"])
 def test_with_no_good_checkpoint_the_command_starts_anew(fit, zoo_command, flag):
     error = fit("run", "--model.lr=1e30", flag, status=3)

@@ -1,4 +1,4 @@
-"""Where a run diverged: it is stopped before the weights are spoilt, and the step is run again under watch."""
+"""Stopping a run before a non-finite loss reaches the weights, and finding the first non-finite tensor."""
 
 import math
 from contextlib import ExitStack, suppress
@@ -43,8 +43,9 @@ class FindDivergence(LeanCallback):
     def on_before_backward(self, trainer: Trainer, model: Any, loss: Tensor) -> None:
         if self.is_replaying:
             raise _EndOfReplay
-        is_up_to_the_module = not model.automatic_optimization and getattr(trainer.precision_plugin, "scaler", None)
-        if loss.device.type in ("cpu", "cuda") and has_values(loss) and not is_up_to_the_module:
+        # With a gradient scaler and manual optimization, the module itself deals with a non-finite loss.
+        module_handles_it = not model.automatic_optimization and getattr(trainer.precision_plugin, "scaler", None)
+        if loss.device.type in ("cpu", "cuda") and has_values(loss) and not module_handles_it:
             self.losses.append((len(self.batches) - 1, _HostCopy(loss.detach())))
 
     def on_before_optimizer_step(self, trainer: Trainer, model: Any, optimizer: Optimizer) -> None:
@@ -74,14 +75,17 @@ class FindDivergence(LeanCallback):
         return [one for one in self.ranks.all_gather(finding) if one]
 
     def _replay(self, trainer: Trainer, model: Any) -> Finding | None:
-        """The first input or output of a module that is not finite. All of the pass runs, as other ranks need that."""
+        """Run the failed micro-batch again, and return the first non-finite input or output of a module.
+
+        The forward pass runs to its end, since other ranks wait for this one's collectives.
+        """
         events: list[tuple[bool, str, str]] = []
 
         def note(kind: str, name: str, module: nn.Module, *inputs_and_output: Any) -> None:
             events.append((any(map(_is_spoilt, tree_leaves(inputs_and_output[-1]))), kind, name))
 
         self.is_replaying = True
-        with ExitStack() as stack, suppress(Exception):  # whatever goes wrong here, the divergence is the news
+        with ExitStack() as stack, suppress(Exception):  # an error here must not hide the divergence
             batch, index = self.batches[self.first_bad or 0]
             for name, module in model.named_modules():
                 if name and not isinstance(module, torch.jit.ScriptModule):
@@ -103,11 +107,11 @@ class FindDivergence(LeanCallback):
 
 
 class _EndOfReplay(Exception):
-    """A module that optimizes by itself must not get as far as its update."""
+    """Ends the replay of a module with manual optimization, before it updates its weights."""
 
 
 class _HostCopy:
-    """A loss on its way from the device. Reading it after the backward pass is queued leaves the GPU no idle time."""
+    """An asynchronous copy of a loss. It is read only once the backward pass is queued, so the GPU never idles."""
 
     def __init__(self, loss: Tensor) -> None:
         self.loss = loss.to("cpu", non_blocking=True)
@@ -120,7 +124,7 @@ class _HostCopy:
 
 
 def _is_spoilt(value: Any) -> bool:
-    """Minus infinity may be a mask."""
+    """Whether it holds NaN or plus infinity. Minus infinity is allowed, since masks use it."""
     return isinstance(value, Tensor) and value.is_floating_point() and not bool((local(value) < torch.inf).all())
 
 
@@ -130,7 +134,7 @@ def _first_weight(model: nn.Module) -> Finding | None:
 
 
 def _first_gradient(model: nn.Module, norms: dict[Tensor, Tensor]) -> Finding | None:
-    """The backward pass runs from the last weight to the first, and spoils all that follow."""
+    """Searched from the last weight to the first, since a bad gradient spreads in that direction."""
     for place, (name, weight) in enumerate(reversed(list(model.named_parameters()))):
         if weight in norms and not local(norms[weight]).isfinite():
             return place, "gradient", name
