@@ -19,6 +19,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import zoo
 from tests.helpers import ROOT, ZOO, assert_identical, finish, metrics, snapshot, start, wait_for
+from tests.training.test_recipe import RowNormalisedMuon, Soap
 from zoo.cli.architecture import describe_net, with_vocabulary
 from zoo.cli.settings import Settings
 from zoo.cli.yaml_files import presets
@@ -502,6 +503,13 @@ def test_widths_inside_parts_grow_with_the_model():
     assert grown(net(64, 24, 16), 1.41) == net(96, 36, 24)
 
 
+@pytest.mark.parametrize(("grow", "d_head"), [([], 32), (["heads"], 16)])
+def test_a_users_widths_grow_with_the_heads_too_but_a_multiple_never_does(grow, d_head):
+    block = {"d_ff_multiple": 1, "hidden_dim": 24, "d_head": 16}
+    larger = grown({"init_args": {"d_model": 64, "n_heads": 4, "block": block}}, 2, grow)
+    assert larger["init_args"]["block"] == {"d_ff_multiple": 1, "hidden_dim": 48, "d_head": d_head}
+
+
 @pytest.mark.parametrize("preset", [name for name in presets() if name.startswith("tiny_")])
 def test_heads_and_depth_grow_and_each_head_keeps_its_size(preset):
     net = with_vocabulary(describe_net(Settings(["--config", preset])), 257)
@@ -564,6 +572,44 @@ def test_a_ladder_adds_nothing_to_a_configs_own_rule_for_its_rates(compare, fit)
 def test_an_optimizer_with_no_rule_for_the_width_keeps_its_rates_on_a_ladder(compare):
     output = compare("tiny.yaml", "--ladder=2", "--model.optimizer=SGD", "--seeds=1", "--trainer.max_steps=2")
     assert "The rates of tiny do not follow the size" in output
+
+
+@pytest.mark.slow
+def test_a_users_optimizers_are_compared_and_equal_zoo_fit(compare, fit):
+    for cls in (RowNormalisedMuon, Soap):
+        zoo.register(cls)
+    output = compare("tiny.yaml", "--vary=model.optimizer=muon,RowNormalisedMuon,Soap", "--seeds=1")
+    assert len(set(column("val_bpb_mean"))) == 3 and "What differs from the baseline\n---" in output
+    assert "active" not in output  # without experts, that column would repeat the parameters
+    for number, name in ((2, "RowNormalisedMuon"), (3, "Soap")):
+        fit(name, f"--model.optimizer={name}")
+        assert_identical(name, f"out/runs/variant{number}-seed0")
+
+
+@pytest.mark.slow
+def test_a_users_optimizer_is_tuned_and_a_ladder_warns_of_a_long_warmup(compare):
+    zoo.register(Soap)
+    flags = ["--model.optimizer=Soap", "--trainer.max_steps=3", "--model.warmup_steps=2"]
+    output = compare("tiny.yaml", "--ladder=2", "--tune", "--seeds=1", *flags)
+    assert output.count("The warm-up of 2 steps fills over half") == 2  # before training, and in the report
+    tuning = [row["val_bpb"] for row in results("runs") if row["purpose"] == "tuning"]
+    assert len(set(tuning)) == len(tuning) >= 7 and "muon_lr" not in output
+
+
+@pytest.mark.slow
+def test_an_attention_that_muon_cannot_split_by_head_is_named(compare):
+    @zoo.register
+    class Whole(zoo.Attention):
+        def __init__(self, d_model, n_heads):
+            super().__init__()
+            self.qkv = torch.nn.Linear(d_model, 3 * d_model)
+
+        def forward(self, x, context):
+            return zoo.attend(*self.qkv(x)[:, None].chunk(3, -1), context)[:, 0]
+
+    flags = ["tiny.yaml", "--vary=model.net.block.attn=MultiHeadAttention,Whole", "--seeds=1", "--trainer.max_steps=1"]
+    assert re.findall(r"(\w+) has no method matrix_pieces", compare(*flags)) == ["Whole"] * 2
+    assert "matrix_pieces" not in compare(*flags, "--model.optimizer=adamw")
 
 
 def test_text_stays_text_in_latex():

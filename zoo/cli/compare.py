@@ -34,7 +34,7 @@ def main(argv: list[str]) -> None:
     if args.maximize and not args.metric:
         raise ZooError("--maximize goes with a --metric, such as --metric val_accuracy.")
     preload("zoo.cli.variants", "zoo.lab.comparison.report", "torch._dynamo", "matplotlib.backends.backend_agg")
-    with quick_imports():  # these take seconds, which the workers' server spends on its own imports
+    with quick_imports():  # these take seconds, during which the workers' server does its own imports
         from zoo.cli.settings import split_values, typed
         from zoo.cli.variants import command_lines, listed_values
         from zoo.lab.comparison.ladder import grown_rungs, listed_rungs

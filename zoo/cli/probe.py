@@ -34,7 +34,7 @@ def main(argv: list[str]) -> None:
     require_within(0, 2**32, **{"--seed": args.seed})
     args.rates = args.rates and _rates(args.rates)
     preload("zoo.cli.probe_trials", "torch._dynamo")
-    with quick_imports():  # these take seconds, which the workers' server spends on its own imports
+    with quick_imports():  # these take seconds, during which the workers' server does its own imports
         from zoo.cli.probe_trials import plan
         from zoo.lab.probes.report import accuracies, write_report
 

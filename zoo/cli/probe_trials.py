@@ -25,7 +25,7 @@ _Plan = tuple[list[Probe], list[Trial], list[str]]  # the last is what to tell t
 
 
 def plan(configs: list[str], shared: list[str], args: Namespace, folder: Path) -> tuple[list[Probe], list[Trial]]:
-    """Each variant is checked in a worker, where it meets no other variant's plugin, just as its trials will."""
+    """Each variant is checked in a worker of its own, so that one variant's plugin cannot affect another."""
     lines = list(command_lines(configs, args.vary, shared))
     names = [line.name for line in lines]
     if twice := [name for name in names if names.count(name) > 1]:
@@ -60,14 +60,16 @@ def _plan(args: Namespace, folder: Path, line: CommandLine) -> _Plan:
 
 
 def _task_classes() -> list[str]:
-    """Their registered names. A user's task takes the place of a built-in of the same name."""
+    """The tasks' registered names. A user's come last, so that they replace built-in ones of the same name."""
     return sorted(registry.names(Task), key=lambda name: not registry.is_built_in(registry.PARTS[name]))
 
 
 def _require_relevant(flags: list[Setting]) -> None:
     for setting in flags:
         if setting.key in _SET_BY_THE_TASK:
-            raise ZooError(f"Each task sets {setting.key}. For longer examples, pass the like of --recall.length 64.")
+            raise ZooError(
+                f"Each task sets {setting.key}. For longer examples, pass a flag such as --recall.length 64."
+            )
         if not is_net(setting) and setting.key != "allow_breach":
             raise ZooError(
                 f"zoo probe does not take --{setting.key}: of the settings, it reads --model.net.* alone. "

@@ -1,4 +1,4 @@
-"""The variants that configs and `--vary` spell, each as a command line of `zoo fit`."""
+"""Turning configs and `--vary` into variants, each a command line of `zoo fit`."""
 
 import importlib.util
 import itertools

@@ -49,8 +49,8 @@ def paired_difference(
         return Difference(mean, None)
     level, noise = LEVEL / verdicts, float(differences.std(ddof=1))
 
-    # A rate is chosen on one seed. If noise decided it, the worse rate costs every fresh seed alike, and would pass
-    # for a real difference. It can cost at most what the noise of one seed has beyond the lead.
+    # A rate is chosen on one seed. If noise picked the worse rate, every fresh seed loses alike, which would look like
+    # a real difference. That loss is at most the noise of one seed, less the chosen rate's lead.
     luck = NormalDist().inv_cdf(1 - level / 2) * noise
     tuning_margin = max((max(0, luck - choice.lead) + choice.grid_loss for choice in choices), default=0.0)
 

@@ -10,10 +10,9 @@ from zoo.files import write_text
 
 Table = list[list[str]]  # the first row is the header
 
-_MARKUP = re.compile(r"[\\`*<|&$~]|\](?=\()|(?<![^\W_])_|_(?![^\W_])")  # an underscore between letters is none
-_LATEX = {char: f"\\{char}" for char in "#$%&_{}"} | {
-    char: f"{{{char}}}" for char in "[*`"
-}  # [ and * after a row's end
+_MARKUP = re.compile(r"[\\`*<|&$~]|\](?=\()|(?<![^\W_])_|_(?![^\W_])")  # within a word, _ is no markup
+_LATEX = {char: f"\\{char}" for char in "#$%&_{}"}
+_LATEX |= {char: f"{{{char}}}" for char in "[*`"}  # the end of the row before would take [ or * as its argument
 _LATEX |= {"\\": r"\textbackslash{}", "^": r"\textasciicircum{}", "~": r"\textasciitilde{}", "±": r"$\pm$"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
 
@@ -29,14 +28,14 @@ def write_sections(path: Path, sections: list[Section]) -> str:
     """Write a report in Markdown, and return it as plain text."""
     text, markdown = [], []
     for index, (title, table, notes, picture) in enumerate(sections):
-        text += [_as_text(table), "\n".join(notes)]
+        text += [f"{title}\n{'-' * len(title)}", as_text(table), "\n".join(notes)]
         markdown += [f"{'##' if index else '#'} {title}", _as_markdown(table), "\n".join(map(escaped, notes))]
         markdown += [f"![{title}]({picture})"] if picture else []
     write_text(path, "\n\n".join(filter(None, markdown)) + "\n")
     return "\n\n".join(filter(None, text))
 
 
-def _as_text(table: Table) -> str:
+def as_text(table: Table) -> str:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in table]
     return "\n".join(line.rstrip() for line in lines)
@@ -71,10 +70,10 @@ def write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
     text = io.StringIO()
     writer = csv.DictWriter(text, list({name: None for row in rows for name in row}), lineterminator="\n")
     writer.writeheader()
-    writer.writerows({name: _inert(value) for name, value in row.items()} for row in rows)
+    writer.writerows({name: inert(value) for name, value in row.items()} for row in rows)
     write_text(path, text.getvalue())
 
 
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+def inert(value: Any) -> Any:
+    """Puts a quote before text that a spreadsheet would run as a formula."""
     return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value

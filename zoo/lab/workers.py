@@ -1,7 +1,11 @@
 """Running jobs side by side, without paying for the imports each time.
 
 One server process does the imports and nothing else. Each job runs in a fresh fork of it, so no job can leave
-anything behind for the next, and a crash takes only its own job.
+anything behind for the next.
+
+`concurrent.futures.ProcessPoolExecutor` cannot do three things that are needed here. It cannot send a signal to the
+running jobs, so that they save. It does not say which job's worker died, but fails all jobs with one error. And it has
+no fixed slots, by which each running job gets a GPU of its own.
 """
 
 import gc
@@ -45,7 +49,7 @@ def preload(*modules: str) -> None:
 
 @dataclass(frozen=True)
 class Workers:
-    """Places for jobs.
+    """A pool that runs each job in a new process.
 
     Args:
         count: How many jobs run at once.
@@ -142,14 +146,14 @@ def _receive(pipe: Connection, process: multiprocessing.Process, name: str) -> A
 
 def _stop(running: dict[Connection, multiprocessing.Process]) -> None:
     for process in running.values():
-        process.terminate()  # not SIGINT: the terminal has sent one, and a second would not wait for the save
+        process.terminate()  # not SIGINT: the terminal has sent one already, and a second would skip the save
     for pipe, process in running.items():
         with suppress(ZooError, Interrupted):
             _receive(pipe, process, "")
 
 
 def _work(function: Callable[[J], R], job: J, environment: dict[str, str], threads: int, pipe: Connection) -> None:
-    """The life of a worker."""
+    """Run one job in the worker, and send back its result or its error."""
     gc.freeze()  # collecting would touch, and so copy, all that the server imported
     gc.enable()  # worker_server.py turned it off
     multiprocessing.set_start_method(None, force=True)  # a DataLoader starts its workers as it would in `zoo fit`

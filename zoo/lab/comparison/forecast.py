@@ -16,7 +16,7 @@ _FLOORS = 1 - np.geomspace(1, 1e-3, 2000)  # those that are tried, as shares of 
 
 
 class Prediction(NamedTuple):
-    """Of the mean over the seeds, with a 95% interval. One seed on three rungs leaves nothing to estimate that from."""
+    """The predicted mean over the seeds, with a 95% interval. One seed on three rungs gives no interval."""
 
     loss: float
     low: float | None = None
@@ -70,8 +70,7 @@ class PowerLaw:
         if not self.degrees:
             return Prediction(float(losses[self.best]))
         slack = least * (1 + t_critical(self.degrees) ** 2 / self.degrees) - self.errors
-        variances = (
-            above**2 * (1 / self.total + x**2 / self.x_squares) + losses**2 / self.seeds
-        )  # the line's, the runs'
+        line_variances = above**2 * (1 / self.total + x**2 / self.x_squares)
+        variances = line_variances + losses**2 / self.seeds  # plus the noise of the runs that are predicted
         centres, margins = losses[slack >= 0], np.sqrt((slack * variances)[slack >= 0])
         return Prediction(float(losses[self.best]), float((centres - margins).min()), float((centres + margins).max()))

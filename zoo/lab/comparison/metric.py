@@ -40,7 +40,7 @@ class Metric(NamedTuple):
 def validated_loss(job: Job) -> Settings | None:
     """What a model's val_loss is: {} for the plain cross-entropy, or else its objective's settings. None if unknown.
 
-    This spoils the model. At their initial values, the weights would give many losses the same value.
+    This adds noise to the model's weights, since at their initial values many different losses are equal.
     """
     if not isinstance(model := job.model, LanguageModel):
         return None

@@ -31,7 +31,7 @@ _COSTS = {  # a column of results.csv -> its title and layout in the report
 def write_report(comparison: Comparison) -> str:
     """Write every file, and return the report as plain text."""
     out, rungs, metric = comparison.out, comparison.rungs, comparison.metric
-    for name in _OPTIONAL_FILES:  # an earlier command's
+    for name in _OPTIONAL_FILES:  # left by an earlier command with other flags
         (out / name).unlink(missing_ok=True)
     smallest = results.results(comparison, rungs[0])
     rows = results.ladder(comparison) if len(rungs) > 1 else smallest
@@ -61,10 +61,12 @@ def _shown(row: Result, name: str, layout: str) -> str:
 
 
 def _scores(rows: list[Result], metric: str) -> Table:
-    """Of the costs, those that are known of any variant."""
+    """The main table. A cost gets a column if it is known for any variant, and does not repeat another."""
     costs = {name: cost for name, cost in _COSTS.items() if any(row[name] is not None for row in rows)}
     if "tokens" in costs:
         del costs["steps"]
+    if all(row["active_parameters"] == row["parameters"] for row in rows):
+        del costs["active_parameters"]
     table = [["variant", *(title for title, _ in costs.values()), metric, "difference (95%)", "verdict"]]
     for row in rows:
         verdict = row["verdict"] + (f" on {row['diverged']} of {row['seeds']} seeds" if row["diverged"] else "")
@@ -156,8 +158,8 @@ def _tuning_notes(comparison: Comparison) -> Iterator[str]:
             yield f"{variant.name} confirms its factor: half and twice that do no better."
         elif isinstance(search, Confirmation):
             yield (
-                f"{variant.name} does not confirm its factor: {2.0**search.best:g} is better by {search.miss:.4f}. "
-                "The intervals above the first rung are widened by that."
+                f"{variant.name} does not confirm its factor: a factor of {2.0**search.best:g} scores "
+                f"{search.miss:.4f} better. The intervals above the first rung are widened by that."
             )
 
 
@@ -175,11 +177,10 @@ def _tuned_config(variant: Variant) -> str:
 
 
 def _sizes(rows: list[Result]) -> Table:
-    table = [["variant", *_SIZES, "the baseline's FLOPs for this score, over the variant's (95%)"]]
+    table = [["variant", *_SIZES, "FLOPs that the baseline needs to match it (95%)"]]
     for row in rows:
-        match = _shown(row, "compute_to_match", "{}") + _shown(
-            row, "compute_to_match_low", " [{}, {compute_to_match_high}]"
-        )
+        match = _shown(row, "compute_to_match", "{}")
+        match += _shown(row, "compute_to_match_low", " [{}, {compute_to_match_high}]")
         table.append([row["variant"], *(_shown(row, name, layout) for name, layout in _SIZES.items()), match])
     return table if any(row["compute_to_match"] for row in rows) else [cells[:-1] for cells in table]
 
@@ -208,12 +209,8 @@ def _write_forecast(comparison: Comparison) -> Section:
         ["variant", "fitted on rungs", "FLOPs", "over the fitted", "predicted (95%)", "measured", "error", "verdict"]
     ]
     for row in rows:
-        cells = [
-            row["variant"],
-            f"1 to {row['fitted_rungs']}",
-            f"{row['flops']:.2e}",
-            f"{row['times_fitted_flops']:.1f}x",
-        ]
+        cells = [row["variant"], f"1 to {row['fitted_rungs']}", f"{row['flops']:.2e}"]
+        cells += [f"{row['times_fitted_flops']:.1f}x"]
         cells += [f"{row['predicted']:.4f}" + _shown(row, "ci_low", " [{:.4f}, {ci_high:.4f}]")]
         table.append([*cells, _shown(row, "measured", "{:.4f}"), _shown(row, "error", "{:+.2%}"), row["verdict"]])
     write_csv(comparison.out / "forecast.csv", rows)

@@ -26,8 +26,7 @@ def n_verdicts(comparison: Comparison) -> int:
 
 def results(comparison: Comparison, rung: list[Variant]) -> list[Result]:
     """After its figures, a row has a column for each setting in which the variants differ."""
-    n_blocks = max(len(variant.net["init_args"].get("blocks") or ()) for variant in rung)
-    settings = [_settings(variant, n_blocks) for variant in rung]
+    settings = _settings_of(rung)
     keys = [key for own in settings for key in _changed_keys(settings[0], own)]
     return [
         _result(comparison, variant, rung[0]) | {key: own.get(key) for key in keys} | variant.varied
@@ -76,7 +75,7 @@ def _difference(comparison: Comparison, variant: Variant, baseline: Variant) -> 
 
 
 def _choice(comparison: Comparison, variant: Variant, search: tuning.RateSearch) -> Choice:
-    """Above the first rung, the rates may also cost what better ones gained on the last."""
+    """Above the first rung, the margin also includes what a better factor gained on the last rung."""
     sizes = next(sizes for sizes in comparison.ladders if variant in sizes)
     confirmation = sizes[-1].confirmation
     miss = confirmation.miss if confirmation and variant is not sizes[0] else 0
@@ -84,26 +83,28 @@ def _choice(comparison: Comparison, variant: Variant, search: tuning.RateSearch)
 
 
 def _changes(baseline: Variant, variant: Variant) -> str:
-    n_blocks = max(len(side.net["init_args"].get("blocks") or ()) for side in (baseline, variant))
-    old, new = _settings(baseline, n_blocks), _settings(variant, n_blocks)
+    old, new = _settings_of([baseline, variant])
     changed = _changed_keys(old, new) or causes(differences(old, new))
     return "; ".join(f"{key}: {old.get(key)} -> {new.get(key)}" for key in changed)
 
 
 def _changed_keys(old: Settings, new: Settings) -> list[str]:
-    """Those of settings, without the hashes of code and weights."""
+    """The settings that differ, leaving out the hashes of code and weights."""
     return [key for key in causes(differences(old, new)) if not (is_code(key) or key.startswith("model (its"))]
 
 
-def _settings(variant: Variant, n_blocks: int) -> Settings:
-    """If either side has a pattern of blocks, both spell out that many, so that they compare block by block."""
-    net = variant.net["init_args"]
-    settings = variant.identity.values | variant.rates(variant.doublings) | {"trainer.max_steps": variant.steps}
-    if not (n_blocks and "block" in net):
-        return settings
-    blocks = list(islice(cycle(net.get("blocks") or [net["block"]]), n_blocks))
-    others = {key: value for key, value in settings.items() if not re.match(r"model\.net\.blocks?\b", key)}
-    return flatten({"model.net.blocks": blocks}) | others
+def _settings_of(variants: list[Variant]) -> list[Settings]:
+    """If any variant has a pattern of blocks, all spell out that many, so that they compare block by block."""
+    n_blocks, each = max(len(variant.net["init_args"].get("blocks") or ()) for variant in variants), []
+    for variant in variants:
+        net = variant.net["init_args"]
+        settings = variant.identity.values | variant.rates(variant.doublings) | {"trainer.max_steps": variant.steps}
+        if n_blocks and "block" in net:
+            blocks = list(islice(cycle(net.get("blocks") or [net["block"]]), n_blocks))
+            others = {key: value for key, value in settings.items() if not re.match(r"model\.net\.blocks?\b", key)}
+            settings = flatten({"model.net.blocks": blocks}) | others
+        each.append(settings)
+    return each
 
 
 def ladder(comparison: Comparison) -> list[Result]:

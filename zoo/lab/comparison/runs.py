@@ -29,7 +29,7 @@ class RunFolders:
         self.outdated = [folder for folder, run in runs.items() if run["rules"] != [RULES]]
         self.records: dict[Path, Settings] = {}
         for folder, run in runs.items():
-            with suppress(ZooError, OSError, LookupError, TypeError):  # what cannot be read proves no match
+            with suppress(ZooError, OSError, LookupError, TypeError):  # a folder that cannot be read is never reused
                 identity = read_json(folder / _FILE)["identity"]
                 has_grown = run["max_steps"] != identity["trainer.max_steps"]
                 if not has_grown and folder not in self.outdated:
@@ -46,7 +46,9 @@ class RunFolders:
             self.records[folder] = {"identity": identity.values}
 
         settings = own | variant.length(variant.steps) | {"trainer.default_root_dir": str(folder)}
-        wants_curve = not is_tuning or INTERVAL in identity.values  # where it counts, tuning must validate alike
+        wants_curve = (
+            not is_tuning or INTERVAL in identity.values
+        )  # if validations affect the run, tuning gets them too
         if wants_curve and not variant.has_interval:
             settings[INTERVAL] = math.ceil(variant.steps / 4)
         name = f"{variant.name}, tuning with rates x {factor}" if is_tuning else f"{variant.name}, seed {seed}"
@@ -69,7 +71,7 @@ def _train(variant: Variant, settings: Settings, trial: Trial) -> Outcome:
     except ZooError as error:
         raise ZooError(f"{error}\nDelete {folder} to train that run afresh." if folder.exists() else error) from None
     keys = differences(trial.identity.values | settings, identity_of(job, config).values | settings)
-    keys = [key for key in keys if not key.endswith("attribute)")]  # those may follow from the rates
+    keys = [key for key in keys if not key.endswith("attribute)")]  # attributes may depend on the rates
     if changed := [key for key in keys if key not in variant.drawn]:
         raise edited_midway(changed[0])
     trial.record()

@@ -13,7 +13,7 @@ from zoo.lab.comparison.ladder import bases_of
 from zoo.lab.comparison.metric import Metric
 from zoo.lab.comparison.runs import RunFolders
 from zoo.lab.comparison.timing import time_steps
-from zoo.lab.comparison.variant import Variant
+from zoo.lab.comparison.variant import Variant, options_of
 from zoo.lab.runner import Outcome, Trial, run_trials, untrained
 from zoo.lab.workers import Workers
 from zoo.runs.metrics import VALIDATION, History
@@ -81,7 +81,7 @@ class Comparison:
         return self.named_metric is not None or self._means_the_same(variant, baseline)
 
     def warnings(self) -> Iterator[str]:
-        """Of too little text, and of losses and costs that are not alike. Few whole steps cannot match a cost."""
+        """What makes the comparison unfair or misleading. It is said before training, and again in the report."""
         hungriest = max(self.variants, key=lambda variant: variant.epochs)
         if len(self.rungs) > 1 and hungriest.repeats_text:
             first = next(n for n, rung in enumerate(self.rungs, start=1) if any(one.repeats_text for one in rung))
@@ -90,6 +90,18 @@ class Comparison:
                 f"{hungriest.epochs:.1f} times, so their scores also reflect overfitting. "
                 f"The ladder needs {hungriest.tokens:,} tokens."
             )
+        for first in self.rungs[0]:
+            warmup = options_of(first.config, "model").get("warmup_steps", 0)
+            if self.tune and len(self.rungs) > 1 and warmup > first.steps / 2:
+                yield (
+                    f"The warm-up of {warmup} steps fills over half of the first rung of {first}, so the rates tuned "
+                    "there may be too high for the longer runs. Lower model.warmup_steps."
+                )
+            if first.unsplit and len(self.ladders) > 1:
+                yield (
+                    f"{first.unsplit[0]} has no method matrix_pieces, so Muon takes its matrices whole. It splits "
+                    "those of a built-in attention by head, and that alone can decide a verdict."
+                )
         for baseline, *others in self.rungs:
             for variant in others:
                 if not self._means_the_same(variant, baseline):
@@ -106,7 +118,7 @@ class Comparison:
                     )
 
     def _means_the_same(self, variant: Variant, baseline: Variant) -> bool:
-        """Whether the metric does, for these two. Only bits per byte mean the same under any tokenizer."""
+        """Whether the metric means the same for both. Only bits per byte do so under different tokenizers."""
         if self.metric.name not in VALIDATION:
             return True
         tokenizers = {side.identity.values.get("data.tokenizer") for side in (variant, baseline)}
@@ -117,12 +129,14 @@ class Comparison:
         timed = [variant for variant in self.variants if variant.logged]  # the others diverged
         metric = self.named_metric or Metric("val_bpb" if all("val_bpb" in one.logged for one in timed) else "val_loss")
         for variant in timed:
-            if not variant.config["trainer"]["callbacks"]:  # which might log it, but are left out of the timing
+            if not variant.config["trainer"][
+                "callbacks"
+            ]:  # a callback might log it, and the timing runs without callbacks
                 metric.require_among(variant.logged, variant)
         return metric
 
     def _step_cost(self, variant: Variant) -> float:
-        """In the unit that is to be equal; 0 if there is none, or the cost is unknown."""
+        """A step's cost in the unit of `--equal`. It is 0 without that flag, or if the cost is unknown."""
         cost = variant.cost
         costs = {"tokens": cost.tokens_per_step, "flops": cost.flops_per_step, "seconds": variant.step_seconds}
         return costs.get(str(self.equal)) or 0
@@ -156,7 +170,7 @@ class Comparison:
         return []
 
     def searches(self) -> list[tuple[Variant, tuning.RateSearch]]:
-        """Each with the variant that it trains: on the first rung, and on a ladder's last."""
+        """Each search for rates, with the variant that it trains. Only the first and the last rung have any."""
         first = [(variant, variant.search) for variant in self.rungs[0] if variant.search]
         return first + [(variant, variant.confirmation) for variant in self.rungs[-1] if variant.confirmation]
 
@@ -187,7 +201,7 @@ class Comparison:
         outcomes = run_trials(trials, self.workers, describe)
         for trial, outcome in zip(trials, outcomes, strict=True):
             history, file = History(outcome.rows), trial.file.with_name("metrics.csv")
-            if not file.is_file() or file.read_bytes() != history.text.encode():  # lost or damaged since
+            if not file.is_file() or file.read_bytes() != history.text.encode():  # deleted or damaged after the run
                 history.write(file)
         return outcomes
 

@@ -17,13 +17,13 @@ class RateSearch:
 
     @property
     def best(self) -> int:
-        """Rates too low to move the loss tie, so the highest wins. If all diverged, the lowest does."""
+        """Of tied rates, the highest wins, since rates that are too low all tie. If all diverged, the lowest wins."""
         lowest = min(self.scores.values())
         tied = [doublings for doublings, score in self.scores.items() if score == lowest]
         return min(tied) if lowest == math.inf else max(tied)
 
     def wanted(self) -> list[int]:
-        """The points to try next. The best needs two below it, since rates far too high have dips that are luck."""
+        """The points to try next. Two lie below the best, since far too high a rate can score well by luck."""
         near = [self.best - 2, self.best - 1, self.best + 1] if self.scores else [-1, 0, 1]
         return [point for point in near if point not in self.scores and abs(point) <= MAX_DOUBLINGS]
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from zoo.batch import Batch
-from zoo.components.roles import description_of
+from zoo.components.roles import Attention, description_of, matrix_pieces
 from zoo.errors import ZooError
 from zoo.lab.comparison.metric import validated_loss
 from zoo.lab.comparison.tuning import Confirmation, RateSearch
@@ -17,7 +17,7 @@ from zoo.lab.runner import Outcome
 from zoo.lab.workers import Workers
 from zoo.models.cost import cache_bytes, parameter_counts, traced_flops_per_token, unstated_parts
 from zoo.optim.optimizers import UNLIKE_ADAM
-from zoo.registry import Description, find, supplied_to
+from zoo.registry import Description, find, is_built_in, supplied_to
 from zoo.runs.contents import Contents
 from zoo.runs.identity import RunIdentity, Settings, differences
 from zoo.training.datamodule import TextData
@@ -27,7 +27,7 @@ from zoo.training.trainer import has_time_limit
 
 RATES = ("model.lr", "model.muon_lr", "model.embedding_lr")
 INTERVAL = "trainer.val_check_interval"
-_TRACED_ROWS = 2  # an objective may take them in pairs
+_TRACED_ROWS = 2  # DPO takes rows in pairs
 _START_SECONDS = 1.0  # of a run: building, saving, plotting
 
 Assemble = Callable[[Settings], tuple[Job, Settings]]  # from settings that override a variant's to a job and its config
@@ -58,7 +58,7 @@ class Cost(NamedTuple):
 
 
 class Variant:
-    """Making one does all that `zoo fit` would do before training, the checks of the model included."""
+    """One model of a comparison. The constructor does all that `zoo fit` does before training, checks included."""
 
     def __init__(self, candidate: Candidate) -> None:
         self.name, self.label, self.assemble, self.varied = candidate
@@ -68,11 +68,12 @@ class Variant:
         _require_comparable(job)
         model, data, options = job.model, job.data, job.options
         self.identity = identity_of(job, self.config)  # with the weights and the data of seed 0
-        self.drawn = differences(self.identity.values, on_seed_1.values)  # the keys that follow from the seed
+        self.drawn = differences(self.identity.values, on_seed_1.values)  # the keys that depend on the seed
         self.warnings, self.breaches = job.warnings, job.breaches
         self.net: Description = description_of(model.net) if isinstance(model, LanguageModel) else {"init_args": {}}
         optimizer = self.identity.values["model.optimizer"] if isinstance(model, LanguageModel) else None
         self.uses_muon_lr = optimizer is None or "muon_lr" in supplied_to(find(optimizer))
+        self.unsplit = _unsplit_mixers(model) if optimizer and self.uses_muon_lr else []
         has_width_rule = optimizer is not None and not issubclass(find(optimizer), UNLIKE_ADAM)
         self.can_transfer = has_width_rule and "base_width" in options_of(self.config, "model")
         self.steps = self.given_steps = job.run.max_steps
@@ -99,7 +100,7 @@ class Variant:
 
     @property
     def doublings(self) -> int:
-        """Of the config's rates, in the runs that the verdict is about."""
+        """How often the config's rates are doubled in the runs that give the verdict."""
         return self.search.best if self.search else 0
 
     @property
@@ -108,7 +109,7 @@ class Variant:
 
     @property
     def steps_reached(self) -> int:
-        """The fewest that a run took."""
+        """The steps of the shortest run, since early stopping may end some sooner."""
         return min((int(one.rows[-1]["step"]) for one in self.outcomes if not one.diverged), default=self.steps)
 
     @property
@@ -145,7 +146,7 @@ class Variant:
 
 
 def prepare(candidates: list[Candidate]) -> list[Variant]:
-    """Each in a worker, where it meets no other variant's plugin, just as its runs will."""
+    """Check each candidate in a worker of its own, so that one variant's plugin cannot affect another."""
 
     def show(candidate: Candidate, variant: Variant) -> None:
         tokens = f", {variant.cost.tokens_per_step:,} tokens a step" if variant.cost.tokens_per_step else ""
@@ -161,13 +162,13 @@ def prepare(candidates: list[Candidate]) -> list[Variant]:
 
 
 def options_of(config: Settings, name: str) -> Settings:
-    """Those in a section of a config, whether or not it names a class."""
+    """The options in a section of a config, whether or not it names a class."""
     section = config.get(name, {})
     return section.get("init_args", section)
 
 
 def identity_of(job: Job, config: Settings) -> RunIdentity:
-    """The run's own, and the settings that can change its score although `zoo fit` lets it go on under other ones."""
+    """The run's identity, plus the settings that may change when a run resumes, but that can affect its score."""
     trainer, options = job.trainer, job.options
     given = {name: config["trainer"].get(name) for name in ("devices", "num_nodes", "strategy", "deterministic")}
     values = {f"trainer.{name}": value for name, value in given.items()} | {
@@ -182,7 +183,7 @@ def identity_of(job: Job, config: Settings) -> RunIdentity:
     if stoppers := trainer.early_stopping_callbacks:
         values["trainer.callbacks (early stopping)"] = Contents().hash([stoppers, options.get("min_steps")])
     if stoppers or "trainer.callbacks" in job.run.identity.values or type(job.model) is not LanguageModel:
-        # These may act on a validation, so it counts when they get one.
+        # These may react to a validation, so the times of the validations matter.
         values[INTERVAL] = options["val_check_interval"]
         values["trainer.check_val_every_n_epoch"] = options["check_val_every_n_epoch"]
     return replace(job.run.identity, values=values | job.run.identity.values)
@@ -206,6 +207,13 @@ def _cost_of(job: Job) -> Cost:
         unstated=frozenset(unstated_parts(model, seq_len)),
         has_frozen_weights=not all(one.requires_grad for one in set(model.parameters()) - set(teachers.parameters())),
     )
+
+
+def _unsplit_mixers(model: torch.nn.Module) -> list[str]:
+    """The user's mixers that do not tell Muon where their heads are."""
+    mixers = [part for part in model.modules() if isinstance(part, Attention)]
+    silent = [part for part in mixers if type(part).matrix_pieces is Attention.matrix_pieces]
+    return [type(part).__name__ for part in silent if not (is_built_in(type(part)) or matrix_pieces(part))]
 
 
 def _require_comparable(job: Job) -> None:

@@ -103,7 +103,8 @@ class SelectiveCopy(Task):
 class Parity(Task):
     """Says after each bit whether the ones so far are odd in number.
 
-    As in "Unlocking State-Tracking in Linear RNNs" (Grazzi et al., 2024): `1 0 1 1` has the answers `1 1 0 1`.
+    As in "Unlocking State-Tracking in Linear RNNs Through Negative Eigenvalues" (Grazzi et al., 2024).
+    `1 0 1 1` has the answers `1 1 0 1`.
     """
 
     vocab_size = 2
