@@ -35,7 +35,8 @@ def require_splittable(body: Transformer, n_slices: int) -> None:
         return
     seed_generators(0)
     is_too_large = has_deferred_weights(body) and (isinstance(body, Decoder) or type(body) is Transformer)
-    net, snapshot = noisy_copy(shallow_twin(body) if is_too_large else body, (nn.Linear, nn.Embedding))
+    model: Any = shallow_twin(body) if is_too_large else body
+    net, snapshot = noisy_copy(model, (nn.Linear, nn.Embedding))
     slices = Slices(dist.new_subgroups(n_slices, backend="gloo")[0])
     for tensor in (*net.parameters(), *net.buffers()):
         dist.broadcast(tensor, group=slices.group, group_src=0)

@@ -84,9 +84,9 @@ class Comparison:
         """What makes the comparison unfair or misleading. It is said before training, and again in the report."""
         hungriest = max(self.variants, key=lambda variant: variant.epochs)
         if len(self.rungs) > 1 and hungriest.repeats_text:
-            first = next(n for n, rung in enumerate(self.rungs, start=1) if any(one.repeats_text for one in rung))
+            number = next(n for n, rung in enumerate(self.rungs, start=1) if any(one.repeats_text for one in rung))
             yield (
-                f"The corpus is too small for this ladder. From rung {first} on, runs repeat the training text, up to "
+                f"The corpus is too small for this ladder. From rung {number} on, runs repeat the training text, up to "
                 f"{hungriest.epochs:.1f} times, so their scores also reflect overfitting. "
                 f"The ladder needs {hungriest.tokens:,} tokens."
             )
