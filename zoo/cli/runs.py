@@ -11,6 +11,7 @@ from typing import Any
 from zoo.cli.arguments import Parser
 from zoo.errors import ZooError, printable
 from zoo.files import local_path
+from zoo.lab.tables import as_text, inert
 from zoo.runs.folder import stored_record
 from zoo.runs.identity import DRAWN, PARENT, Settings, causes, differences
 from zoo.runs.metrics import History
@@ -38,12 +39,9 @@ def main(argv: list[str]) -> None:
         *sorted(rows, key=lambda row: row[1] or ""),
     ]
     if args.csv:
-        csv.writer(sys.stdout, lineterminator="\n").writerows([map(_for_spreadsheets, row) for row in table])
-        return
-    cells = [[_for_a_terminal(cell) for cell in row] for row in table]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+        csv.writer(sys.stdout, lineterminator="\n").writerows([map(inert, row) for row in table])
+    else:
+        print(as_text([[_for_a_terminal(cell) for cell in row] for row in table]))
 
 
 def _runs_in(folder: Path) -> Iterator[Path]:
@@ -88,8 +86,3 @@ def _run_of(checkpoint: Path) -> Path:
 
 def _for_a_terminal(cell: Any) -> str:
     return f"{cell:.5g}" if isinstance(cell, float) else "-" if cell is None else printable(str(cell))
-
-
-def _for_spreadsheets(cell: Any) -> Any:
-    """Text that a spreadsheet would run as a formula gets a quote before it."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
