@@ -21,13 +21,8 @@ from zoo.errors import ZooError, locate
 from zoo.registry import Part, find, is_built_in
 from zoo.seeding import keeping_generators
 
-_FOR_ENCODERS = CHECKS.keys() - {
-    "causality",
-    "padding",
-    "documents",
-    "cache",
-    "prefix",
-}  # the excluded ones assume causality
+_ASSUME_CAUSALITY = {"causality", "padding", "documents", "cache", "prefix"}
+_FOR_ENCODERS = CHECKS.keys() - _ASSUME_CAUSALITY
 _MOST_WORK = 1.5e9  # weights x tokens, for a case beyond those that every model gets
 
 

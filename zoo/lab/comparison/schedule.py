@@ -129,9 +129,7 @@ class Comparison:
         timed = [variant for variant in self.variants if variant.logged]  # the others diverged
         metric = self.named_metric or Metric("val_bpb" if all("val_bpb" in one.logged for one in timed) else "val_loss")
         for variant in timed:
-            if not variant.config["trainer"][
-                "callbacks"
-            ]:  # a callback might log it, and the timing runs without callbacks
+            if not variant.config["trainer"]["callbacks"]:  # one might log it, but the timing runs without them
                 metric.require_among(variant.logged, variant)
         return metric
 
