@@ -14,26 +14,25 @@ from zoo.components.roles import AttentionSlot, FeedForwardSlot
 from zoo.components.routers import SigmoidRouter
 from zoo.errors import ZooError, require_positive
 from zoo.io.families import llama, mixtral, qwen3_moe, rotary
-from zoo.io.families.family import Config, Family, GPTFactory, NetOptions, given, require
+from zoo.io.families.family import Config, Family, GPTFactory, NetOptions, OptionTable, given, require
 from zoo.io.families.table import Table
 
-# Our options, with their names and defaults.
-_ATTENTION = {
-    "kv_rank": ("kv_lora_rank", 512),
-    "q_rank": ("q_lora_rank", 1536),
-    "head_dim": ("qk_nope_head_dim", 128),
-    "rotary_dim": ("qk_rope_head_dim", 64),
-    "v_dim": ("v_head_dim", 128),
-    "interleaved": ("rope_interleave", True),
-    "bias": ("attention_bias", False),
-}
-_ROUTER = {
-    "n_groups": ("n_group", 8),
-    "top_groups": ("topk_group", 4),
-    "normalize": ("norm_topk_prob", True),
-    "scale": ("routed_scaling_factor", 2.5),
-}
-_DEFAULTS = llama.DEFAULTS | dict([*_ATTENTION.values(), *_ROUTER.values()])
+ATTENTION = OptionTable(
+    kv_rank=("kv_lora_rank", 512),
+    q_rank=("q_lora_rank", 1536),
+    head_dim=("qk_nope_head_dim", 128),
+    rotary_dim=("qk_rope_head_dim", 64),
+    v_dim=("v_head_dim", 128),
+    interleaved=("rope_interleave", True),
+    bias=("attention_bias", False),
+)
+ROUTER = OptionTable(
+    n_groups=("n_group", 8),
+    top_groups=("topk_group", 4),
+    normalize=("norm_topk_prob", True),
+    scale=("routed_scaling_factor", 2.5),
+)
+_DEFAULTS = llama.DEFAULTS | ATTENTION.defaults | ROUTER.defaults
 _DEFAULTS |= {
     "n_routed_experts": 256,
     "n_shared_experts": 1,
@@ -45,18 +44,19 @@ _DEFAULTS |= {
 
 def attention(config: Config, cls: type[LatentAttention] = LatentAttention, **others: Any) -> AttentionSlot:
     require(config, "num_key_value_heads", None, config["num_attention_heads"])
-    options = {ours: config[theirs] for ours, (theirs, _) in _ATTENTION.items()}
+    options = ATTENTION.read(config)
     scale = (options["head_dim"] + options["rotary_dim"]) ** -0.5
     if (rope := rotary.parameters(config))["rope_type"] != "default" and rope.get("mscale_all_dim"):
         scale *= yarn_gain(rope["factor"], rope["mscale_all_dim"]) ** 2
     return partial(cls, norm=partial(RMSNorm, eps=1e-6), scale=scale, **options, **others)
 
 
-def model(config: Config, attns: Sequence[AttentionSlot], is_dense: Sequence[bool]) -> GPTFactory:
+def model(config: Config, attns: Sequence[AttentionSlot], is_dense: Sequence[bool], **options: Any) -> GPTFactory:
     """From each layer's attention, and whether it has a plain MLP in place of the experts."""
     dense, sparse = llama.mlp(config), experts(config)
     mlps = [dense if is_plain else sparse for is_plain in is_dense]
-    return llama.model(config, [llama.block(config, attn, mlp=mlp) for attn, mlp in zip(attns, mlps, strict=True)])
+    blocks = [llama.block(config, attn, mlp=mlp) for attn, mlp in zip(attns, mlps, strict=True)]
+    return llama.model(config, blocks, **options)
 
 
 def to_model(config: Config) -> GPTFactory:
@@ -72,13 +72,13 @@ def experts(config: Config) -> FeedForwardSlot:
     n_experts, width = config.get("num_local_experts", config["n_routed_experts"]), config["moe_intermediate_size"]
     if n_experts < 2 * config["n_group"]:
         raise ZooError(f"n_group = {config['n_group']} leaves fewer than two of the {n_experts} experts in a group.")
-    router = partial(SigmoidRouter, **{ours: config[theirs] for ours, (theirs, _) in _ROUTER.items()})
+    router = partial(SigmoidRouter, **ROUTER.read(config))
     d_shared = config["n_shared_experts"] * width
     return mixtral.experts(config, n_experts=n_experts, d_expert=width, router=router, d_shared=d_shared)
 
 
 def to_config(net: NetOptions) -> Config:
-    config = llama.common_config(net) | {theirs: net[f"block.attn.{ours}"] for ours, (theirs, _) in _ATTENTION.items()}
+    config = llama.common_config(net) | ATTENTION.write(net, "block.attn")
     del config["head_dim"]
     if net["block.attn.positions"] == YaRNRotaryPositions.__name__:
         config["rope_scaling"] |= _mscales(net)
@@ -94,12 +94,12 @@ def experts_config(net: NetOptions) -> Config:
         n_shared_experts=width and max(1, (net["block.mlp.d_shared"] or 0) // width),
         first_k_dense_replace=sum(not layer["mlp.n_experts"] for layer in net.layers),
         num_nextn_predict_layers=0,
-        **{theirs: net[f"block.mlp.router.{ours}"] for ours, (theirs, _) in _ROUTER.items()},
+        **ROUTER.write(net, "block.mlp.router"),
     )
 
 
 def _mscales(net: NetOptions) -> Config:
-    """They state the scores' scale as weights in YaRN's gain: one for rotated channels, and one for all."""
+    """Their config gives the scale of the scores through two weights in YaRN's gain, `mscale` and `mscale_all_dim`."""
     factor, width = net["block.attn.positions.factor"], net["block.attn.head_dim"] + net["block.attn.rotary_dim"]
     on_all = math.sqrt(net["block.attn.scale"] * math.sqrt(width))
     if factor <= 1 or math.isclose(on_all, 1):
@@ -142,7 +142,6 @@ FAMILY = Family(
     _DEFAULTS,
     # A layer past the last predicts a further token, and mm_projector belongs to Kimi's images.
     skipped=r"\.rotary_emb\.inv_freq$|^model\.layers\.{n_layers}\.|^(model\.)?mm_projector\.",
-    irrelevant=mixtral.BALANCING,
     in_fp32=("e_score_correction_bias",),
 )
 replace(FAMILY, multimodal="kimi_k25").register()  # set here, since other families are copies of FAMILY

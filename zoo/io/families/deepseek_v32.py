@@ -58,6 +58,5 @@ FAMILY = replace(
     to_config=to_config,
     layer_table=_layer_table,
     defaults=_DEFAULTS,
-    irrelevant=(*deepseek_v3.FAMILY.irrelevant, "indexer_loss"),
 )
 FAMILY.register()

@@ -47,6 +47,20 @@ class NetOptions(dict[str, Any]):
         return None
 
 
+class OptionTable:
+    """A part's options, each as `ours=(their name in config.json, their default)`."""
+
+    def __init__(self, **options: tuple[str, Any]) -> None:
+        self.names = {ours: theirs for ours, (theirs, _) in options.items()}
+        self.defaults: Config = dict(options.values())
+
+    def read(self, config: Config) -> dict[str, Any]:
+        return {ours: config[theirs] for ours, theirs in self.names.items()}
+
+    def write(self, options: NetOptions, part: str) -> Config:
+        return {theirs: options[f"{part}.{ours}"] for ours, theirs in self.names.items()}
+
+
 @dataclass(frozen=True)
 class Family:
     """One `model_type` of transformers, as a GPT of our parts.
@@ -70,8 +84,8 @@ class Family:
         skipped: A regular expression for tensors in their files that are no part of the language model. In it,
             `{n_layers}` stands for the depth.
         multimodal: The `model_type` of a model that holds this one under `text_config`.
-        layer_options: The keys of `per_layer_config` that `to_model` obeys, through `layer_config`.
-        irrelevant: Ends of our dotted options that do not change this family's logits, such as "router.balance_loss".
+        layer_options: The keys of `per_layer_config` that `to_model` obeys.
+        irrelevant: Ends of our dotted options that do not change this family's logits, such as "d_ff".
         in_fp32: Ends of their names for the tensors that an export keeps in fp32, whatever its dtype.
         loaded_prefix: The prefix in a model that transformers has loaded, if it differs from that in the files.
         not_in_peft: Ends of their names for the weights that peft cannot adapt, so that an adapter holds them whole.
@@ -166,12 +180,6 @@ def per_layer(config: Config, key: str, default: Callable[[int], Any], supported
     if len(values) < depth:
         raise ZooError(f"{key} has {len(values)} entries, but num_hidden_layers is {depth}.")
     return [require({key: value}, key, *supported) for value in values[:depth]]
-
-
-def layer_config(config: Config, layer: int) -> Config:
-    """The config as `per_layer_config` changes it for one layer."""
-    changes = {int(number): values for number, values in (config["per_layer_config"] or {}).items()}
-    return config | changes.get(layer, {})
 
 
 def windows(config: Config, slides: Callable[[int], bool]) -> list[int | None]:

@@ -28,7 +28,6 @@ from zoo.io.families.family import (
     GPTFactory,
     NetOptions,
     given,
-    layer_config,
     require,
     windows,
     windows_config,
@@ -88,7 +87,8 @@ def _attention(config: Config, layer_windows: list[int | None], layer: int, n_ow
     window = layer_windows[layer]
     tie_values = config["attention_k_eq_v"] and not window
     if "per_layer_config" in config:
-        config = layer_config(config, layer)
+        changes = {int(number): values for number, values in (config["per_layer_config"] or {}).items()}
+        config = config | changes.get(layer, {})
     elif not window:  # as published files have it
         n_kv_heads = config["num_global_key_value_heads"] if tie_values else None
         config = config | given(head_dim=config["global_head_dim"], num_key_value_heads=n_kv_heads)
@@ -121,7 +121,7 @@ def to_config(net: NetOptions) -> Config:
     for kind, layer in ((SLIDING, local), (FULL, last)):
         if fraction := layer["attn.positions.fraction"]:
             ropes[kind] |= {"rope_type": "proportional", "partial_rotary_factor": fraction}
-    config = {theirs: net[ours] for ours, theirs in llama.SIZES.items()} | llama.attention_bias(net)
+    config = llama.sizes_config(net) | llama.attention_bias(net)
     config |= windows_config(net) | {theirs: net[f"block.experts.{ours}"] for ours, theirs in _EXPERTS.items()}
     return config | {
         "hidden_activation": "gelu_pytorch_tanh",
@@ -194,7 +194,6 @@ _FAMILY = Family(
     skipped=r"^(model\.)?(audio_tower|embed_audio|embed_vision|vision_embedder)\.",
     multimodal="gemma4",
     layer_options=("head_dim", "num_key_value_heads"),
-    irrelevant=mixtral.BALANCING,
 )
 _FAMILY.register()
 # The 12B model has a type of its own, whose language model differs only in its defaults.

@@ -3,7 +3,7 @@
 from functools import partial
 
 from zoo.errors import ZooError
-from zoo.io.families import deepseek_v3, llama, mixtral, rotary
+from zoo.io.families import deepseek_v3, llama, rotary
 from zoo.io.families.family import Config, Family, GPTFactory, NetOptions
 
 _DEFAULTS = llama.DEFAULTS | {
@@ -27,10 +27,10 @@ def to_model(config: Config) -> GPTFactory:
     head_dim = config["head_dim"] or config["hidden_size"] // config["num_attention_heads"]  # it may round down
     head_norm = llama.norm(config) if config["use_qk_norm"] else None
     attn = llama.attention(config, head_dim=head_dim, head_norm=head_norm, out_bias=False)
-    dense, sparse, n_dense = llama.mlp(config), deepseek_v3.experts(config), config["first_k_dense_replace"]
-    mlps = [dense if layer < n_dense else sparse for layer in range(config["num_hidden_layers"])]
-    blocks = [llama.block(config, attn, mlp=mlp) for mlp in mlps]
-    return llama.model(config, blocks, positions=rotary.read(config, may_be_partial=True))
+    is_dense = [layer < config["first_k_dense_replace"] for layer in range(config["num_hidden_layers"])]
+    return deepseek_v3.model(
+        config, [attn] * len(is_dense), is_dense, positions=rotary.read(config, may_be_partial=True)
+    )
 
 
 def to_config(net: NetOptions) -> Config:
@@ -48,6 +48,5 @@ Family(
     partial(llama.layer_table, mlp=deepseek_v3.mlp_table),
     _DEFAULTS,
     skipped=r"^model\.layers\.{n_layers}\.",  # a layer past the last predicts a further token
-    irrelevant=mixtral.BALANCING,
     in_fp32=("e_score_correction_bias",),
 ).register()

@@ -7,7 +7,7 @@ from zoo.io.families.family import Config, GPTFactory, NetOptions, per_layer
 
 _DENSE, _SPARSE = "dense", "sparse"
 
-DEFAULTS = deepseek_v3.FAMILY.defaults | {
+_DEFAULTS = deepseek_v3.FAMILY.defaults | {
     "rms_norm_eps": 1e-5,
     "q_lora_rank": 768,
     "qk_nope_head_dim": 192,
@@ -29,14 +29,17 @@ def dense_layers(config: Config) -> list[bool]:
     return [kind == _DENSE for kind in kinds]
 
 
+def dense_layers_config(net: NetOptions) -> Config:
+    return {"mlp_layer_types": [_SPARSE if layer["mlp.n_experts"] else _DENSE for layer in net.layers]}
+
+
 def to_model(config: Config) -> GPTFactory:
     attns = [deepseek_v3.attention(config)] * config["num_hidden_layers"]
     return deepseek_v3.model(config, attns, dense_layers(config))
 
 
 def to_config(net: NetOptions) -> Config:
-    kinds = [_SPARSE if layer["mlp.n_experts"] else _DENSE for layer in net.layers]
-    return deepseek_v3.to_config(net) | {"mlp_layer_types": kinds}
+    return deepseek_v3.to_config(net) | dense_layers_config(net)
 
 
 replace(
@@ -45,5 +48,5 @@ replace(
     architecture="Glm4MoeLiteForCausalLM",
     to_model=to_model,
     to_config=to_config,
-    defaults=DEFAULTS,
+    defaults=_DEFAULTS,
 ).register()

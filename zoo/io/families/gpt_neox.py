@@ -37,7 +37,7 @@ def to_model(config: Config) -> GPTFactory:
 
 def to_config(net: NetOptions) -> Config:
     positions = rotary.write(net.layers)
-    return {theirs: net[ours] for ours, theirs in llama.SIZES.items()} | {
+    return llama.sizes_config(net) | {
         "hidden_act": activation_name(net["block.mlp.activation"] or "gelu"),
         "layer_norm_eps": net["norm.eps"],
         "use_parallel_residual": net["block"] == ParallelDecoderBlock.__name__,

@@ -64,12 +64,4 @@ def _mlp_table(mlp: Any) -> Table:
 
 _layer = partial(llama.layer_table, attn=_attention_table, mlp=_mlp_table)
 
-Family(
-    "gpt_oss",
-    "GptOssForCausalLM",
-    to_model,
-    to_config,
-    _layer,
-    _DEFAULTS,
-    irrelevant=("d_ff", *mixtral.BALANCING),
-).register()
+Family("gpt_oss", "GptOssForCausalLM", to_model, to_config, _layer, _DEFAULTS, irrelevant=("d_ff",)).register()

@@ -9,30 +9,12 @@ from zoo.components.norms import RMSNorm
 from zoo.components.positions import NoPositions
 from zoo.components.recurrent import KimiDeltaAttention
 from zoo.components.roles import AttentionSlot
-from zoo.io.families import deepseek_v3, llama, mixtral
+from zoo.io.families import deepseek_v3, glm4_moe_lite, llama, mixtral
 from zoo.io.families.family import FULL, Config, Family, GPTFactory, NetOptions, given, per_layer, require
 from zoo.io.families.table import Either, Table, split
 
 _LINEAR = "linear_attention"
 
-# Our options, with their names and defaults.
-_LATENT = {
-    "kv_rank": ("kv_lora_rank", 512),
-    "q_rank": ("q_lora_rank", None),
-    "head_dim": ("qk_nope_head_dim", 128),
-    "rotary_dim": ("qk_rope_head_dim", 64),
-    "v_dim": ("v_head_dim", 128),
-    "bias": ("attention_bias", False),
-}
-_EXPERTS = {
-    "n_experts": ("num_local_experts", 256),
-    "top_k": ("num_experts_per_tok", 8),
-    "d_expert": ("moe_intermediate_size", 1024),
-    "router.n_groups": ("n_group", 1),
-    "router.top_groups": ("topk_group", 1),
-    "router.normalize": ("norm_topk_prob", True),
-    "router.scale": ("routed_scaling_factor", 2.446),
-}
 # Our options, with their names in `linear_attn_config` and outside it.
 _DELTA = {
     "n_key_heads": ("num_heads", "linear_num_heads"),
@@ -42,17 +24,20 @@ _DELTA = {
 # DeepSeek's names, which transformers reads too, and those that Kimi's files have instead.
 _ALIASES = {
     "max_position_embeddings": "model_max_length",
-    "num_local_experts": "num_experts",
+    "n_routed_experts": "num_experts",
     "num_experts_per_tok": "num_experts_per_token",
     "n_shared_experts": "num_shared_experts",
     "n_group": "num_expert_group",
     "norm_topk_prob": "moe_renormalize",
 }
-_DEFAULTS: Config = llama.DEFAULTS | dict([*_LATENT.values(), *_EXPERTS.values()])
-_DEFAULTS |= {
+_DEFAULTS = deepseek_v3.FAMILY.defaults | {
     "max_position_embeddings": 1_048_576,
     "rms_norm_eps": 1e-5,
-    "n_shared_experts": 1,
+    "q_lora_rank": None,
+    "moe_intermediate_size": 1024,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 2.446,
     "first_k_dense_replace": 1,
     "linear_attn_config": {},
     "linear_num_heads": 32,
@@ -65,11 +50,7 @@ def to_model(config: Config) -> GPTFactory:
     config = config | {name: config[alias] for name, alias in _ALIASES.items() if alias in config}
     require(config, "moe_router_activation_func", "sigmoid")
     require(config, "use_grouped_topk", True)
-    experts = deepseek_v3.experts(config | {"n_routed_experts": config["num_local_experts"]})
-    mlps, n_dense = {"dense": llama.mlp(config), "sparse": experts}, config["first_k_dense_replace"]
-    kinds = per_layer(config, "mlp_layer_types", lambda layer: "dense" if layer < n_dense else "sparse", list(mlps))
-    blocks = [llama.block(config, attn, mlp=mlps[kind]) for attn, kind in zip(_mixers(config), kinds, strict=True)]
-    return llama.model(config, blocks, positions=NoPositions)
+    return deepseek_v3.model(config, _mixers(config), glm4_moe_lite.dense_layers(config), positions=NoPositions)
 
 
 def _mixers(config: Config) -> list[AttentionSlot]:
@@ -78,10 +59,10 @@ def _mixers(config: Config) -> list[AttentionSlot]:
     require(config, "mla_use_nope", True)
     require(linear, "gate_lower_bound", None)
     delta = {ours: linear.get(inside, config[outside]) for ours, (inside, outside) in _DELTA.items()}
-    latent = {ours: config[theirs] for ours, (theirs, _) in _LATENT.items()}
+    latent = deepseek_v3.ATTENTION.read(config | {"rope_interleave": False})
     mixers: dict[str, AttentionSlot] = {
         _LINEAR: partial(KimiDeltaAttention, eps=config["rms_norm_eps"], **delta),
-        FULL: partial(LatentAttention, norm=partial(RMSNorm, eps=1e-6), interleaved=False, **latent),
+        FULL: partial(LatentAttention, norm=partial(RMSNorm, eps=1e-6), **latent),
     }
 
     def kind_of(layer: int) -> str:
@@ -93,13 +74,10 @@ def _mixers(config: Config) -> list[AttentionSlot]:
 
 
 def to_config(net: NetOptions) -> Config:
-    layers, width = list(enumerate(net.layers, start=1)), net["block.mlp.d_expert"]
-    config = {theirs: net[ours] for ours, theirs in llama.SIZES.items()} | given(
-        **{theirs: net[f"block.attn.{ours}"] for ours, (theirs, _) in _LATENT.items()},
-        **{theirs: net[f"block.mlp.{ours}"] for ours, (theirs, _) in _EXPERTS.items()},
-        n_shared_experts=width and max(1, (net["block.mlp.d_shared"] or 0) // width),
-        first_k_dense_replace=sum(not layer["mlp.n_experts"] for layer in net.layers),
-        mlp_layer_types=["sparse" if layer["mlp.n_experts"] else "dense" for layer in net.layers],
+    layers = list(enumerate(net.layers, start=1))
+    config = llama.sizes_config(net) | deepseek_v3.experts_config(net) | glm4_moe_lite.dense_layers_config(net)
+    config |= given(
+        **deepseek_v3.ATTENTION.write(net, "block.attn") | {"rope_interleave": None},
         num_key_value_heads=net["n_heads"],
         rms_norm_eps=net["norm.eps"],
         mla_use_nope=True,
@@ -152,6 +130,6 @@ Family(
     to_config,
     _layer,
     _DEFAULTS,
-    irrelevant=("tie_head", "attn.interleaved", *mixtral.BALANCING),
+    irrelevant=("tie_head", "attn.interleaved"),
     in_fp32=("e_score_correction_bias", "dt_bias", "A_log"),
 ).register()

@@ -71,9 +71,13 @@ def to_model(config: Config) -> GPTFactory:
     return model(config, [block(config, attention(config), mlp=mlp(config, bias=config["mlp_bias"]))])
 
 
+def sizes_config(net: NetOptions) -> Config:
+    return {theirs: net[ours] for ours, theirs in SIZES.items()}
+
+
 def common_config(net: NetOptions) -> Config:
     """What every family that builds on this one writes."""
-    return {theirs: net[ours] for ours, theirs in SIZES.items()} | {
+    return sizes_config(net) | {
         "num_key_value_heads": net["block.attn.n_kv_heads"],
         "head_dim": net["block.attn.head_dim"],
         "hidden_act": activation_name(net["block.mlp.activation"] or "silu"),

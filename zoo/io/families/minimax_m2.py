@@ -55,6 +55,6 @@ Family(
     to_config,
     partial(mixtral.layer_table, router=_router_table),
     _DEFAULTS,
-    irrelevant=("d_ff", *mixtral.BALANCING),
+    irrelevant=("d_ff",),
     in_fp32=("e_score_correction_bias",),
 ).register()

@@ -11,8 +11,6 @@ from zoo.io.families import llama
 from zoo.io.families.family import Config, Family, GPTFactory, NetOptions, require
 from zoo.io.families.table import Either, Interleaved, Table
 
-BALANCING = ("router.balance_loss", "router.bias_rate")  # which matter only in training
-
 _DEFAULTS = llama.DEFAULTS | {
     "num_key_value_heads": 8,
     "rms_norm_eps": 1e-5,
@@ -73,12 +71,4 @@ def layer_table(block: Any, router: Callable[[Any], dict[str, Table]] = lambda r
     return Either(layer | {"mlp": None, "block_sparse_moe": published}, layer)
 
 
-Family(
-    "mixtral",
-    "MixtralForCausalLM",
-    to_model,
-    to_config,
-    layer_table,
-    _DEFAULTS,
-    irrelevant=("d_ff", *BALANCING),
-).register()
+Family("mixtral", "MixtralForCausalLM", to_model, to_config, layer_table, _DEFAULTS, irrelevant=("d_ff",)).register()

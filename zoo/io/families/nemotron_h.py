@@ -1,5 +1,6 @@
 """Nemotron-H and Nemotron 3: each layer is Mamba-2, attention, an MLP or ungated experts alone. It has no positions."""
 
+from collections import defaultdict
 from functools import partial
 from typing import Any
 
@@ -12,8 +13,8 @@ from zoo.components.positions import NoPositions
 from zoo.components.recurrent import Mamba2
 from zoo.components.roles import BlockSlot, FeedForwardSlot
 from zoo.components.routers import SigmoidRouter
-from zoo.io.families import llama, mamba2, mixtral
-from zoo.io.families.family import Config, Family, GPTFactory, NetOptions, given, require
+from zoo.io.families import deepseek_v3, llama, mamba2
+from zoo.io.families.family import Config, Family, GPTFactory, NetOptions, OptionTable, given, require
 from zoo.io.families.table import Either, Table
 
 # A layer's letter in `hybrid_override_pattern`, by its name in the newer `layers_block_type`.
@@ -27,34 +28,26 @@ _OTHER_SPELLINGS = {
     "mamba_dt_limit": "time_step_limit",
 }
 
-# Our options, with their names and defaults.
-_MAMBA = {
-    "n_value_heads": ("mamba_num_heads", 128),
-    "head_dim": ("mamba_head_dim", 64),
-    "state_size": ("ssm_state_size", 128),
-    "n_groups": ("n_groups", 8),
-    "kernel_size": ("conv_kernel", 4),
-    "bias": ("use_bias", False),
-    "conv_bias": ("use_conv_bias", True),
-}
-_ATTENTION = {"n_kv_heads": ("num_key_value_heads", 8), "head_dim": ("head_dim", 128)}
-_MLP = {"bias": ("mlp_bias", False)}
-_EXPERTS = {
-    "n_experts": ("n_routed_experts", 8),
-    "top_k": ("num_experts_per_tok", 2),
-    "d_expert": ("moe_intermediate_size", 7688),
-    "d_shared": ("moe_shared_expert_intermediate_size", 7688),
-}
-_ROUTER = {
-    "n_groups": ("n_group", 1),
-    "top_groups": ("topk_group", 1),
-    "normalize": ("norm_topk_prob", True),
-    "scale": ("routed_scaling_factor", 1.0),
-}
-_DEFAULTS: Config = dict(pair for names in (_MAMBA, _ATTENTION, _MLP, _EXPERTS, _ROUTER) for pair in names.values())
+_MAMBA = OptionTable(
+    n_value_heads=("mamba_num_heads", 128),
+    head_dim=("mamba_head_dim", 64),
+    state_size=("ssm_state_size", 128),
+    n_groups=("n_groups", 8),
+    kernel_size=("conv_kernel", 4),
+    bias=("use_bias", False),
+    conv_bias=("use_conv_bias", True),
+)
+_ATTENTION = OptionTable(n_kv_heads=("num_key_value_heads", 8), head_dim=("head_dim", 128))
+_MLP = OptionTable(bias=("mlp_bias", False))
+_EXPERTS = OptionTable(
+    n_experts=("n_routed_experts", 8),
+    top_k=("num_experts_per_tok", 2),
+    d_expert=("moe_intermediate_size", 7688),
+    d_shared=("moe_shared_expert_intermediate_size", 7688),
+)
+_DEFAULTS = _MAMBA.defaults | _ATTENTION.defaults | _MLP.defaults | _EXPERTS.defaults
+_DEFAULTS |= {"n_group": 1, "topk_group": 1, "norm_topk_prob": True, "routed_scaling_factor": 1.0}
 _DEFAULTS |= {"layer_norm_epsilon": 1e-5, "moe_latent_size": None, "tie_word_embeddings": False}
-
-Names = dict[str, tuple[str, Any]]
 
 
 def to_model(config: Config) -> GPTFactory:
@@ -69,9 +62,9 @@ def to_model(config: Config) -> GPTFactory:
     norm = partial(RMSNorm, eps=eps)
     mixer, feed_forward = partial(MixerBlock, norm=norm), partial(FeedForwardBlock, norm=norm)
     blocks: dict[str, BlockSlot] = {
-        "M": partial(mixer, attn=partial(Mamba2, eps=eps, **_read(config, _MAMBA))),
-        "*": partial(mixer, attn=partial(GroupedQueryAttention, bias=False, **_read(config, _ATTENTION))),
-        "-": partial(feed_forward, mlp=partial(MLP, activation="relu2", **_read(config, _MLP))),
+        "M": partial(mixer, attn=partial(Mamba2, eps=eps, **_MAMBA.read(config))),
+        "*": partial(mixer, attn=partial(GroupedQueryAttention, bias=False, **_ATTENTION.read(config))),
+        "-": partial(feed_forward, mlp=partial(MLP, activation="relu2", **_MLP.read(config))),
     }
     if "E" in letters:
         blocks["E"] = partial(feed_forward, mlp=_experts(config))
@@ -89,34 +82,24 @@ def _letters(config: Config) -> list[str]:
 def _experts(config: Config) -> FeedForwardSlot:
     require(config, "n_shared_experts", 1)
     require(config, "mlp_bias", False)  # the shared experts would have biases, and the others none
-    options, router = _read(config, _EXPERTS), partial(SigmoidRouter, **_read(config, _ROUTER))
+    options, router = _EXPERTS.read(config), partial(SigmoidRouter, **deepseek_v3.ROUTER.read(config))
     if config["moe_latent_size"] is None:
         return partial(UngatedMixtureOfExperts, router=router, **options)
     return partial(LatentMixtureOfExperts, d_latent=config["moe_latent_size"], router=router, **options)
 
 
-def _read(config: Config, names: Names) -> Config:
-    return {ours: config[theirs] for ours, (theirs, _) in names.items()}
-
-
 def to_config(net: NetOptions) -> Config:
-    letters = "".join(map(_letter, net.layers))
-
-    def written(letter: str, part: str, names: Names) -> Config:
-        """From the first layer of a kind."""
-        layer = net.layers[letters.index(letter)] if letter in letters else NetOptions()
-        return {theirs: layer[f"{part}.{ours}"] for ours, (theirs, _) in names.items()}
-
+    first = defaultdict(NetOptions, {_letter(layer): layer for layer in reversed(net.layers)})  # of each kind
     return given(
-        **{theirs: net[ours] for ours, theirs in llama.SIZES.items()} | {"tie_word_embeddings": False},
-        hybrid_override_pattern=letters,
+        **llama.sizes_config(net) | {"tie_word_embeddings": False},
+        hybrid_override_pattern="".join(map(_letter, net.layers)),
         layer_norm_epsilon=net["norm.eps"],
         moe_latent_size=net["block.mlp.d_latent"],
-        **written("M", "attn", _MAMBA),
-        **written("*", "attn", _ATTENTION),
-        **written("-", "mlp", _MLP),
-        **written("E", "mlp", _EXPERTS),
-        **written("E", "mlp.router", _ROUTER),
+        **_MAMBA.write(first["M"], "attn"),
+        **_ATTENTION.write(first["*"], "attn"),
+        **_MLP.write(first["-"], "mlp"),
+        **_EXPERTS.write(first["E"], "mlp"),
+        **deepseek_v3.ROUTER.write(first["E"], "mlp.router"),
     )
 
 
@@ -163,7 +146,6 @@ Family(
     embedding="embeddings",
     norm="norm_f",
     skipped=r"^mtp\.",  # layers that predict further tokens
-    irrelevant=mixtral.BALANCING,
     in_fp32=("e_score_correction_bias", "gate.weight"),
     loaded_prefix="model.",
     not_in_peft=(".out_proj.weight",),

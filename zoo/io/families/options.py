@@ -16,7 +16,7 @@ from zoo.io.families.family import NetOptions
 from zoo.models.gpt import GPT
 from zoo.registry import Description, Part, describe, flatten, is_built_in
 
-_TRAINING_ONLY = ("dropout", "init", "activation_checkpointing")
+_TRAINING_ONLY = ("dropout", "init", "activation_checkpointing", "balance_loss", "bias_rate", "indexer_loss")
 
 
 class Difference(NamedTuple):

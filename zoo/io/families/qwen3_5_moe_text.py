@@ -1,7 +1,7 @@
 """The language model of Qwen3.5 with experts: in every layer, hundreds of narrow ones and a gated shared one."""
 
 from zoo.errors import require_positive
-from zoo.io.families import mixtral, qwen3_5_text, qwen3_moe
+from zoo.io.families import qwen3_5_text, qwen3_moe
 from zoo.io.families.family import Config, Family, GPTFactory, NetOptions, given
 
 DEFAULTS = qwen3_moe.DEFAULTS | qwen3_5_text.DEFAULTS
@@ -45,5 +45,5 @@ Family(
     DEFAULTS,
     skipped=qwen3_5_text.SKIPPED,
     multimodal="qwen3_5_moe",
-    irrelevant=("d_ff", *mixtral.BALANCING),
+    irrelevant=("d_ff",),
 ).register()

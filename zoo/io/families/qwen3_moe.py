@@ -78,12 +78,4 @@ def mlp_table(mlp: Any, experts: Callable[[Any], Table] = experts_table) -> dict
 
 _layer = partial(llama.layer_table, mlp=mlp_table)
 
-Family(
-    "qwen3_moe",
-    "Qwen3MoeForCausalLM",
-    to_model,
-    to_config,
-    _layer,
-    DEFAULTS,
-    irrelevant=mixtral.BALANCING,
-).register()
+Family("qwen3_moe", "Qwen3MoeForCausalLM", to_model, to_config, _layer, DEFAULTS).register()

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from zoo.io.families import mixtral, qwen3_5_moe_text, qwen3_5_text
+from zoo.io.families import qwen3_5_moe_text, qwen3_5_text
 from zoo.io.families.family import Family
 from zoo.io.families.table import Table, interleave, split
 
@@ -27,5 +27,4 @@ Family(
     partial(qwen3_5_text.layer_table, projections=_projections),
     _DEFAULTS,
     skipped=qwen3_5_text.SKIPPED,
-    irrelevant=mixtral.BALANCING,
 ).register()
