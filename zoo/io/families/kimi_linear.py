@@ -30,7 +30,7 @@ _ALIASES = {
     "n_group": "num_expert_group",
     "norm_topk_prob": "moe_renormalize",
 }
-_DEFAULTS = deepseek_v3.FAMILY.defaults | {
+_DEFAULTS: Config = deepseek_v3.FAMILY.defaults | {
     "max_position_embeddings": 1_048_576,
     "rms_norm_eps": 1e-5,
     "q_lora_rank": None,
