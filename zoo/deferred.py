@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,34 +17,46 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from zoo.errors import ZooError
 from zoo.hardware import return_freed_memory
+from zoo.torch_private import intercepting, torch_has
 
 LARGE = 2**16  # values; a smaller tensor is not worth deferring
-_VERY_LARGE = 2**20
+_VERY_LARGE = 2**20  # values; from here on, freed memory must go back to the system
+_CAN_DEFER = torch_has(
+    "Tensor._make_wrapper_subclass",
+    "_C._DisableTorchDispatch",
+    "_C.TensorBase",
+    "ops.aten._neg_view.default._schema",
+    "utils._python_dispatch.TorchDispatchMode",
+    "utils._pytree.tree_leaves",
+    "utils._pytree.tree_map_only",
+)
 
 _aten = torch.ops.aten
 _FACTORIES = {_aten.empty, _aten.zeros, _aten.ones, _aten.full, _aten.rand, _aten.randn}
-_COPYING = {_aten.clone, _aten._to_copy, _aten.empty_like}
+_COPYING = {"aten.clone", "aten._to_copy", "aten.empty_like"}  # by name, since one is private
 _OVERWRITING = {_aten.normal_, _aten.uniform_, _aten.zero_, _aten.fill_, _aten.copy_}
 _RESHAPING = {_aten.t_, _aten.transpose_, _aten.squeeze_, _aten.unsqueeze_, _aten.detach_}
-_REINTERPRETING = {_aten.view.dtype, _aten.view_as_complex.default, _aten._neg_view.default}
+_REINTERPRETING = {"aten.view.dtype", "aten.view_as_complex.default", "aten._neg_view.default"}
 _thread = threading.local()
 _generator_lock = threading.RLock()
 
 
 @contextmanager
 def defer_weights() -> Iterator[None]:
-    """Build or load a model without the memory for its weights. `FSDP2Strategy` then makes each rank's shards alone.
+    """Build or load a model without the memory for its weights. Under FSDP2, a rank then holds only its shards.
 
     Example:
         with zoo.defer_weights():
             net, tokenizer = zoo.load("HuggingFaceTB/SmolLM2-135M")
     """
-    with _deferring(True), _DeferNewTensors(), _GiveValuesToOthers():
+    if not _CAN_DEFER:
+        warnings.warn(f"torch {torch.__version__} cannot defer weights, so memory holds the whole model.", stacklevel=3)
+        yield
+        return
+    with _deferring(True), intercepting(_defer_new_tensor), _KeepValuesAssignedToData():
         yield
 
 
@@ -56,8 +69,16 @@ def in_memory(tensor: Tensor) -> Tensor:
     return tensor.make() if isinstance(tensor, Deferred) else tensor
 
 
-def from_rows(shape: Sequence[int], dtype: torch.dtype, read: Callable[[int, int], Tensor]) -> Deferred:
+def all_in_memory(nested: Any) -> Any:
+    """`in_memory` for each tensor in nested lists and dicts. If none is deferred, they are not copied."""
+    has_deferred = _CAN_DEFER and any(isinstance(tensor, Deferred) for tensor in _tensors_in(nested))
+    return _map(Deferred, Deferred.make, nested) if has_deferred else nested
+
+
+def from_rows(shape: Sequence[int], dtype: torch.dtype, read: Callable[[int, int], Tensor]) -> Tensor:
     """A deferred tensor whose rows from `first` up to `end` are `read(first, end)`, which gives a new tensor."""
+    if not _CAN_DEFER:
+        return read(0, shape[0])
     width = math.prod(shape[1:]) or 1
 
     def start(first: int, end: int) -> Tensor:
@@ -118,7 +139,7 @@ class _Call(NamedTuple):
     def of(cls, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Self:
         is_random = torch.Tag.nondeterministic_seeded in function.tags
         state = (kwargs.get("generator") or torch.default_generator).get_state() if is_random else None
-        args, kwargs = tree_map_only(Tensor, _frozen, (args, kwargs))
+        args, kwargs = _map(Tensor, _snapshot, (args, kwargs))
         return cls(function, tuple(args), kwargs, state)
 
     @property
@@ -127,7 +148,7 @@ class _Call(NamedTuple):
         return self.random_state is not None or any(not isinstance(x, Deferred) or x.is_drawn for x in tensors)
 
     def run(self, *target: Tensor) -> Any:
-        args, kwargs = tree_map_only(Deferred, Deferred.make, (self.args, self.kwargs))
+        args, kwargs = all_in_memory((self.args, self.kwargs))
         if self.random_state is None:
             return self.function(*target, *args, **kwargs)
         generator = kwargs.get("generator") or torch.default_generator
@@ -155,15 +176,15 @@ class _View(NamedTuple):
 
 @dataclass
 class _Memory:
-    """What a deferred tensor shares with its views: the recipe for a row of numbers."""
+    """What a deferred tensor shares with its views: the recipe for a flat array of numbers."""
 
     size: int
     dtype: torch.dtype
     start: Callable[[int, int], Tensor] | None  # gives a range of the numbers before any edit; None if they are unset
     edits: tuple[tuple[_View, _Call], ...] = ()
-    is_drawn: bool = False  # whether another process may have other values
-    is_weight: bool = False  # anything else keeps its values from the first use on
-    values: Tensor | None = None  # once they are kept, the recipe is done with
+    is_drawn: bool = False  # whether its values may differ between processes, as random ones do
+    is_weight: bool = False  # only a weight is made anew at each use; any other tensor keeps its values
+    values: Tensor | None = None  # once they are kept, the recipe is no longer used
 
     def make(self, first: int, end: int) -> Tensor:
         if self.values is not None:
@@ -189,7 +210,7 @@ class Deferred(Tensor):
     """
 
     memory: _Memory
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = nn.Parameter.__torch_function__  # which turns it off
 
     def __new__(cls, memory: _Memory, view: _View) -> Self:
         options: dict[str, Any] = {"strides": view.stride, "storage_offset": view.first, "dtype": memory.dtype}
@@ -244,9 +265,9 @@ class Deferred(Tensor):
                 tensor.memory.keep()
         is_recorded = is_deferring() and torch.Tag.pointwise in func.tags and not func._schema.is_mutable
         call = _Call.of(func, args, kwargs) if is_recorded and _can_record(args, kwargs) else None
-        args, kwargs = tree_map_only(Deferred, Deferred.make, (args, kwargs))
+        args, kwargs = all_in_memory((args, kwargs))
         result = func(*args, **kwargs)
-        return result if call is None else _forgotten(result, call)
+        return result if call is None else _deferred_result(result, call)
 
     def _without_values(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The result of an operation on this tensor, or None if it needs the values."""
@@ -261,21 +282,21 @@ class Deferred(Tensor):
             return self
         if torch.Tag.inplace_view in func.tags:
             raise ZooError(f"A weight that is built for FSDP2 cannot take {kind.__name__}. Make a new tensor instead.")
-        if func.is_view and (kind is _aten.detach or not is_kept) and func not in _REINTERPRETING:
+        if func.is_view and (kind is _aten.detach or not is_kept) and str(func) not in _REINTERPRETING:
             whole = torch.empty(self.memory.size, dtype=self.dtype, device="meta")
             views = func(whole.as_strided(*_view_of(self)), *args, **kwargs)
             with torch.inference_mode(self.is_inference()):
-                return tree_map_only(Tensor, lambda view: Deferred(self.memory, _view_of(view)), views)
+                return _map(Tensor, lambda view: Deferred(self.memory, _view_of(view)), views)
         if is_kept or not _can_record(args, kwargs):
             return None
         is_row_major = self.is_contiguous() or kwargs.get("memory_format") is torch.contiguous_format
-        if kind in _COPYING and self.numel() >= LARGE and is_row_major and _is_plain(kwargs):
+        if str(kind) in _COPYING and self.numel() >= LARGE and is_row_major and _is_plain(kwargs):
             copy = Deferred.of(self.shape, kwargs.get("dtype") or self.dtype)
             return copy if kind is _aten.empty_like else copy.copy_(self)
         if [tensor is self for tensor in _written_by(func, (self, *args), kwargs)] == [True] and not func.is_view:
             self.add_edit(call := _Call.of(func, args, kwargs))
             if call.random_state is not None:  # the generator must move on as it would have
-                args, kwargs = tree_map_only(Deferred, Deferred.make, (args, kwargs))
+                args, kwargs = all_in_memory((args, kwargs))
                 func(torch.empty_strided(self.shape, self.stride(), dtype=self.dtype), *args, **kwargs)
             return self
         return None
@@ -319,41 +340,35 @@ class Deferred(Tensor):
         return self.make().tolist()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        copy = _frozen(self)
+        copy = _snapshot(self)
         return memo.setdefault(id(self), nn.Parameter(copy, self.requires_grad) if self._is_param else copy)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return (nn.Parameter(self.make(), self.requires_grad) if self._is_param else self.make()).__reduce_ex__(
-            protocol
-        )
+        plain = nn.Parameter(self.make(), self.requires_grad) if self._is_param else self.make()
+        return plain.__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Deferred(shape={tuple(self.shape)}, dtype={self.dtype})"
 
 
-class _DeferNewTensors(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:  # which would import the compiler
-        return False
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not (is_deferring() and func.overloadpacket in _FACTORIES and _is_plain(kwargs)) or "out" in kwargs:
-            return func(*args, **kwargs)
-        dtype = kwargs.get("dtype") or torch.get_default_dtype()
-        if func.overloadpacket is _aten.empty and dtype.is_floating_point and math.prod(args[0]) >= LARGE:
-            return Deferred.of(args[0], dtype)
-        call = _Call.of(func, args, kwargs)
-        result = func(*args, **kwargs)
-        return _forgotten(result, call._replace(kwargs=call.kwargs | {"dtype": result.dtype}))
+def _defer_new_tensor(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an operator. If it creates a large tensor, as `torch.empty` and `torch.randn` do, that is deferred."""
+    if not (is_deferring() and func.overloadpacket in _FACTORIES and _is_plain(kwargs)) or "out" in kwargs:
+        return func(*args, **kwargs)
+    dtype = kwargs.get("dtype") or torch.get_default_dtype()
+    if func.overloadpacket is _aten.empty and dtype.is_floating_point and math.prod(args[0]) >= LARGE:
+        return Deferred.of(args[0], dtype)
+    call = _Call.of(func, args, kwargs)
+    result = func(*args, **kwargs)
+    return _deferred_result(result, call._replace(kwargs=call.kwargs | {"dtype": result.dtype}))
 
 
-class _GiveValuesToOthers(TorchFunctionMode):
-    """`ordinary.data = deferred` passes by the dispatcher, and would leave a tensor with no memory behind it."""
+class _KeepValuesAssignedToData(TorchFunctionMode):
+    """`ordinary.data = deferred` bypasses the dispatcher, and would leave a tensor with no memory behind it."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") == "__set__" and not isinstance(args[0], Deferred):
-            args = tree_map_only(Deferred, Deferred.kept, args)
+            args = _map(Deferred, Deferred.kept, args)
         return func(*args, **kwargs or {})
 
 
@@ -366,18 +381,15 @@ def _deferring(is_on: bool) -> Iterator[None]:
         _thread.is_deferring = before
 
 
-def _forgotten(result: Any, call: _Call) -> Any:
-    """In place of a large result, the call that gave it."""
-    if (
-        type(result) is not Tensor
-        or result.numel() < LARGE
-        or not (result.is_floating_point() and result.is_contiguous())
-    ):
+def _deferred_result(result: Any, call: _Call) -> Any:
+    """Replace a large result with a deferred tensor that repeats the call."""
+    is_large = type(result) is Tensor and result.numel() >= LARGE
+    if not (is_large and result.is_floating_point() and result.is_contiguous()):
         return result
     return Deferred.of(result.shape, result.dtype, lambda a, b: call.run().view(-1)[a:b], is_drawn=call.is_drawn)
 
 
-def _frozen(tensor: Tensor) -> Tensor:
+def _snapshot(tensor: Tensor) -> Tensor:
     """A copy that later writes to the tensor leave as it is."""
     if isinstance(tensor, Deferred) and tensor.memory.values is None:
         return Deferred(replace(tensor.memory, is_weight=True), _view_of(tensor))
@@ -406,7 +418,11 @@ def _written_by(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[
 
 
 def _tensors_in(*arguments: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in torch.utils._pytree.tree_leaves(arguments) if isinstance(leaf, Tensor)]
+
+
+def _map(kind: type, function: Callable[[Any], Any], nested: Any) -> Any:
+    return torch.utils._pytree.tree_map_only(kind, function, nested)
 
 
 def _view_of(tensor: Tensor) -> _View:

@@ -10,7 +10,9 @@ from benchmarks.memory import in_bytes
 from benchmarks.scaling import plan
 from tests.test_deferred import PRESETS
 from zoo.batch import Batch
+from zoo.components import head
 from zoo.kernels.collectives import all_gather
+from zoo.optim import muon
 from zoo.training import LanguageModel
 from zoo.training.simulation import Tracker, as_first_rank
 
@@ -76,7 +78,9 @@ def test_a_model_beyond_this_machine():
 def test_splitting_a_long_context_splits_the_memory():
     flags = f"--config=tiny_gpt_oss.yaml {FSDP2} --data.path=corpus.txt --model.net.context_length=4096"
     whole, split = (plan(f"{flags} --data.micro_batch_size=1 --trainer.strategy.context_parallel={n}") for n in (1, 4))
-    assert peak(split) < 0.35 * peak(whole) and "4 x 1 sequences" in whole["Batch"] and "16 x 1" in split["Batch"]
+    assert peak(split) < 0.35 * peak(whole)
+    assert whole["Micro-batches"] == "4 per device and step, of size 1" and split["Micro-batches"].startswith("16 ")
+    assert split["Layout"] == "8 GPUs, FSDP2, context_parallel 4, bf16-mixed"
 
 
 @pytest.mark.slow
@@ -96,3 +100,14 @@ def test_what_it_cannot_plan_is_refused(zoo_command):
     assert "Give the settings" in zoo_command("plan", status=1)
     assert "--memory must be" in zoo_command("plan", "--config=tiny.yaml", "--memory=0", status=1)
     assert "divide among 3 devices" in zoo_command("plan", "--config=tiny.yaml", "--trainer.devices=3", status=1)
+
+
+@pytest.mark.parametrize(("accelerator", "dtype"), [("cpu", torch.float32), ("gpu", torch.bfloat16)])
+def test_kernels_choose_as_on_the_planned_device(accelerator, dtype, monkeypatch):
+    seen, orthogonalise, chunk_rows = set(), zoo.Muon.orthogonalise, head.Head._chunk_rows
+    monkeypatch.setattr(muon, "native_bf16", lambda device: False)
+    monkeypatch.setattr(head, "_CHUNK_LOGITS", {"cpu": 50 * 257, "cuda": 100 * 257})
+    monkeypatch.setattr(zoo.Muon, "orthogonalise", lambda *args, dtype: seen.add(dtype) or orthogonalise(*args, dtype))
+    monkeypatch.setattr(head.Head, "_chunk_rows", lambda *args: seen.add(rows := chunk_rows(*args)) or rows)
+    plan(f"--config=tiny.yaml {FSDP2} --trainer.accelerator={accelerator}")
+    assert seen == {dtype, 50 if accelerator == "cpu" else 100}

@@ -2,20 +2,24 @@
 
 from typing import Any
 
+from lightning import Trainer
+
 from zoo.cli.architecture import describe_net, describe_recipe, is_net, with_vocabulary
 from zoo.cli.arguments import Parser
 from zoo.cli.lightning_cli import ZooCLI, with_stored_settings
 from zoo.cli.preview import data_of
 from zoo.cli.settings import Settings
+from zoo.deferred import defer_weights
 from zoo.errors import ZooError, require_positive
 from zoo.io.loading import load_description
+from zoo.models.build import skeleton
 from zoo.models.cost import flops_per_token, parameter_counts
 from zoo.registry import Description
 from zoo.training.datamodule import TextData
 from zoo.training.job import divide_batch
 from zoo.training.mesh import mesh_of
 from zoo.training.messages import quiet
-from zoo.training.simulation import Simulation, model_without_values, simulating
+from zoo.training.simulation import PlanningMode, Simulation, simulating
 from zoo.training.trainer import in_steps, make_trainer
 
 _USABLE = 0.9  # of a card's memory; the rest is left to CUDA, NCCL and the allocator
@@ -24,9 +28,7 @@ _USABLE = 0.9  # of a card's memory; the rest is left to CUDA, NCCL and the allo
 def parser() -> Parser:
     example = "zoo plan --config gpt2_124m.yaml --trainer.devices 8 --trainer.strategy fsdp2 --memory 80"
     parser = Parser("plan", "--config FILE [--KEY VALUE ...] [--memory GB]", example)
-    parser.add_argument(
-        "--memory", type=float, metavar="GB", help="of one card: find the largest micro-batch that fits"
-    )
+    parser.add_argument("--memory", type=float, metavar="GB", help="find the largest micro-batch for such a GPU")
     parser.epilog = "The other options are those of `zoo fit`. It plans for GPUs unless --trainer.accelerator is cpu."
     return parser
 
@@ -40,44 +42,50 @@ def main(argv: list[str]) -> None:
     cli = ZooCLI(layers)
     if not (cli.has_parts and issubclass(cli.classes["data"] or object, TextData)):
         raise ZooError("zoo plan simulates a LanguageModel on a TextData, and this config has another model or data.")
-    data, settings = data_of(cli, saved), cli.section("model")
+    data, settings, options = data_of(cli, saved), cli.section("model"), cli.section("trainer")
+    is_cpu = options.get("accelerator") == "cpu"
     description = _description(cli, settings.pop("pretrained"), data)
-    model = model_without_values(
-        description, lambda net: cli.classes["model"](net, **settings, **describe_recipe(layers))
-    )
-    data.fit_to(model.net)
+    with PlanningMode("cpu" if is_cpu else "cuda") as mode:
+        net = skeleton(description, "cpu")
+    with defer_weights():  # those of a teacher
+        model = cli.classes["model"](net, **settings, **describe_recipe(layers))
+    data.fit_to(net)
     data.require_suits(model.objective)
 
-    options = in_steps(cli.section("trainer"), data)
-    is_cpu = options.get("accelerator") == "cpu"
+    options = in_steps(options, data)
     with quiet():
         trainer = make_trainer(_without_devices(options, is_cpu))
     mesh = mesh_of(trainer)
-    micro_batch, micro_batches = divide_batch(model, data, mesh)
+    rows, micro_batches = divide_batch(model, data, mesh)
 
-    (total, active), tokens = parameter_counts(model.net), trainer.max_steps * data.tokens_per_step
-    flops = flops_per_token(model.net, data.seq_len)
-    kind = f"{'CPU process' if is_cpu else 'GPU'}{('es' if is_cpu else 's') * (mesh.size > 1)}"
-    strategy = f", {type(trainer.strategy).__name__.removesuffix('Strategy')}" if mesh.size > 1 else ""
-    _print("Layout", f"{mesh.size} {kind}{strategy}, {options.get('precision') or trainer.precision}")
+    (total, active), tokens = parameter_counts(net), trainer.max_steps * data.tokens_per_step
+    flops = flops_per_token(net, data.seq_len)
+    _print("Layout", f"{_layout(trainer, is_cpu)}, {options.get('precision') or trainer.precision}")
     _print("Parameters", f"{total:,}" + (f" ({active:,} active)" if active < total else ""))
-    _print("Batch", f"{data.tokens_per_step:,} tokens; on each device, {micro_batches} x {micro_batch} sequences")
+    _print("Batch", f"{data.tokens_per_step:,} tokens, in sequences of {data.seq_len:,}")
+    _print("Micro-batches", f"{micro_batches} per device and step, of size {rows}")
     _print("Run", f"{trainer.max_steps:,} steps, {tokens:,} tokens")
     _print("Epochs", " ".join(data.plan(trainer.max_steps)) or f"{trainer.max_steps / data.steps_per_epoch:,.2f}")
     _print("FLOPs", f"{flops:.3g} per token, {flops * tokens:.3g} in all")
 
-    print("\nSimulated, not measured. It counts tensors alone, and takes the experts' load to be even.")
-    with quiet(), simulating(model, trainer, is_cpu) as simulation:
-        step = simulation.step(micro_batch, data.seq_len, micro_batches)
-        _print(
-            "Memory per device", f"{_size(step.peak_bytes)}, of which weights and optimizer {_size(step.state_bytes)}"
-        )
+    print("\nSimulated, not measured. Only tensors are counted, and experts are assumed to be evenly loaded.")
+    with quiet(), simulating(model, trainer, mode) as simulation:
+        step = simulation.step(rows, data.seq_len, micro_batches)
+        peak, state = _size(step.peak_bytes), _size(step.state_bytes)
+        _print("Memory per device", f"{peak}, of which weights and optimizer {state}")
         _print("Memory per host", _size(simulation.host_bytes(step)))
         _print("Sent per step", f"{_size(step.bytes_sent)} from each device")
         if args.memory:
-            _print(
-                f"With {args.memory:g} GB", _advice(simulation, args.memory * 1e9, data, micro_batch * micro_batches)
-            )
+            _print(f"With {args.memory:g} GB", _advice(simulation, args.memory * 1e9, data, rows * micro_batches))
+
+
+def _layout(trainer: Trainer, is_cpu: bool) -> str:
+    mesh = mesh_of(trainer)
+    if mesh.size == 1:
+        return "1 CPU process" if is_cpu else "1 GPU"
+    strategy = type(trainer.strategy).__name__.removesuffix("Strategy")
+    splits = [f"{name} {n}" for name in ("expert_parallel", "context_parallel") if (n := getattr(mesh, name)) > 1]
+    return ", ".join([f"{mesh.size} {'CPU processes' if is_cpu else 'GPUs'}", strategy, *splits])
 
 
 def _description(cli: ZooCLI, pretrained: str | None, data: TextData) -> Description:
@@ -105,8 +113,8 @@ def _advice(simulation: Simulation, card: float, data: TextData, share: int) -> 
     largest = simulation.largest_micro_batch(_USABLE * card, data.seq_len, share)
     if not largest:
         return "not even one sequence fits. Try activation_checkpointing, fsdp2, context_parallel or more devices."
-    limit = "a device's whole share" if largest == share else f"the largest that divides {share}"
-    return f"--data.micro_batch_size {largest}, {limit}, fits in {_USABLE:.0%} of the card"
+    limit = "with no accumulation" if largest == share else f"and no larger divisor of {share} does"
+    return f"--data.micro_batch_size {largest} fits in {_USABLE:.0%} of the memory, {limit}"
 
 
 def _size(n_bytes: float) -> str:

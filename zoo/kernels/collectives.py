@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def all_to_all(x: Tensor, group: Any, sent: list[int] | None = None, received: list[int] | None = None) -> Tensor:
-    """Send each rank its rows of `x`. `sent` and `received` count them by rank; by default all get as many."""
+    """Send each rank its rows of `x`. `sent` and `received` count them by rank; by default they are equal."""
     return _AllToAll.apply(x, group, sent, received)
 
 
@@ -27,14 +27,14 @@ def all_gather_objects(value: Any, group: Any = None) -> list[Any]:
 class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Any, sent: list[int] | None, received: list[int] | None) -> Tensor:
-        ctx.way_back = group, received, sent
+        ctx.reverse_arguments = group, received, sent
         y = x.new_empty(len(x) if received is None else sum(received), *x.shape[1:])
         dist.all_to_all_single(y, x.contiguous(), received, sent, group)
         return y
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return all_to_all(gradient, *ctx.way_back), None, None, None
+        return all_to_all(gradient, *ctx.reverse_arguments), None, None, None
 
 
 class _AllGather(torch.autograd.Function):

@@ -10,7 +10,7 @@ from torch import Tensor
 from zoo.kernels.collectives import all_to_all
 from zoo.kernels.linear import FAST_CPU, fused_matvec, linear
 from zoo.kernels.recompute import read_once
-from zoo.kernels.tracing import autocast_dtype, cuda_capability, eager_on_cpu, is_exporting, is_simulating
+from zoo.kernels.tracing import autocast_dtype, cuda_capability, eager_on_cpu, is_exporting, planned_device
 
 
 class Stack(NamedTuple):
@@ -62,7 +62,7 @@ def mix_experts(x: Tensor, weights: Tensor, chosen: Tensor, experts: Experts) ->
 
 def run_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     """`mix_experts` for `x` as (tokens, d_model), and with its routes sorted."""
-    if x.is_meta or is_simulating():
+    if x.is_meta or planned_device(x):
         return _evenly_loaded(x, routes, experts)
     run = grouped_experts if _suits_grouped_mm(x, experts.stacks[-1].weight) else looped_experts
     return run(x, routes, experts)
@@ -71,18 +71,18 @@ def run_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
 def run_spread_experts(x: Tensor, routes: Routes, experts: Experts, group: Any) -> Tensor:
     """`run_experts`, where each rank of a group has its own tokens and an equal range of the experts."""
     n_ranks, n_pairs = group.size(), len(routes.tokens)
-    going = routes.ends.diff(prepend=routes.ends.new_zeros(1)).view(n_ranks, -1)  # pairs, by rank and its expert
-    coming, n_own = all_to_all(going, group), going.size(1)
-    if not is_simulating():
-        counts = torch.tensor(read_once(torch.cat([going, coming]).flatten()))  # the layer's one wait for the device
-        sent, received = counts.view(2, n_ranks, n_own).sum(2).tolist()
-        sizes = counts.view(2, n_ranks, n_own)[1].sum(0).tolist()
-    else:  # memory is counted as if the load were even
+    outgoing = routes.ends.diff(prepend=routes.ends.new_zeros(1)).view(n_ranks, -1)  # pairs, (rank, its expert)
+    incoming, n_own = all_to_all(outgoing, group), outgoing.size(1)
+    if planned_device(x):  # memory is counted as if the load were even
         sent = received = sizes = [(n_pairs + rank) // n_ranks for rank in range(n_ranks)]
+    else:  # the layer's one wait for the device
+        counts = torch.tensor(read_once(torch.cat([outgoing, incoming]).flatten())).view(2, n_ranks, n_own)
+        sent, received = counts.sum(2).tolist()
+        sizes = counts[1].sum(0).tolist()
 
     rows = all_to_all(x.index_select(0, routes.tokens).to(autocast_dtype(x)), group, sent, received)
     chosen = torch.arange(n_own, device=x.device).repeat(n_ranks)
-    chosen = chosen.repeat_interleave(coming.flatten(), output_size=len(rows))[:, None]
+    chosen = chosen.repeat_interleave(incoming.flatten(), output_size=len(rows))[:, None]
     own_routes = sort_routes(torch.ones_like(chosen), chosen, n_own)._replace(sizes=sizes)
     rows = all_to_all(run_experts(rows, own_routes, experts).to(rows.dtype), group, received, sent)
     return routes.weights.new_zeros(x.shape).index_add_(0, routes.tokens, rows * routes.weights)

@@ -8,17 +8,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from zoo.errors import ZooError
 from zoo.kernels.linear import fused_matvec
+from zoo.torch_private import torch_has
 
 _MAX_FUSED_ROWS = 8  # for more, it pays to widen the weights first
 _CHUNK = 2**19  # weights widened at a time, so that they stay in the processor's cache
+_CAN_WRAP = torch_has("Tensor._make_wrapper_subclass", "_C.DisableTorchFunctionSubclass", "utils._pytree.tree_map_only")
 
 
 def quantise(net: nn.Module) -> None:
-    """Round the matrix of every projection to 8 bits, in place. An embedding follows a head that is tied to it."""
+    """Round the matrix of every projection to 8 bits, in place. An embedding tied to the head is rounded too."""
     rounded: dict[int, nn.Parameter] = {}
     for module in net.modules():
         weight = getattr(module, "weight" if isinstance(module, nn.Linear) else "in_proj_weight", None)
@@ -52,9 +53,11 @@ class Int8Matrix(Tensor):
         self.integers, self.scales = integers, scales
 
     @classmethod
-    def of(cls, matrix: Tensor) -> Int8Matrix:
+    def of(cls, matrix: Tensor) -> Tensor:
+        """The matrix, rounded. If torch lacks what this class needs, the same values come as ordinary floats."""
         scales = matrix.abs().amax(1).clamp(min=torch.finfo(matrix.dtype).tiny) / 127
-        return cls((matrix / scales[:, None]).round_().to(torch.int8), scales)
+        integers = (matrix / scales[:, None]).round_().to(torch.int8)
+        return cls(integers, scales) if _CAN_WRAP else integers * scales[:, None]
 
     def widened(self) -> Tensor:
         return self.integers * self.scales[:, None]
@@ -72,14 +75,14 @@ class Int8Matrix(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """A copy stays in 8 bits. Any other operator gets the widened matrix."""
-        aten, kwargs = torch.ops.aten, kwargs or {}
-        if func in (aten.detach.default, aten.clone.default, aten._to_copy.default):
+        kwargs = kwargs or {}
+        if str(func) in ("aten.detach.default", "aten.clone.default", "aten._to_copy.default"):
             scales = func(args[0].scales, **kwargs)
             with torch.inference_mode(args[0].is_inference()):  # a view must be of its base's kind
                 return cls(args[0].integers.to(scales.device), scales)
         if func._schema.is_mutable and isinstance(args[0], Int8Matrix):
             raise ZooError("8-bit weights cannot be changed. Load the model in another dtype.")
-        args, kwargs = tree_map_only(Int8Matrix, Int8Matrix.widened, (args, kwargs))
+        args, kwargs = torch.utils._pytree.tree_map_only(Int8Matrix, Int8Matrix.widened, (args, kwargs))
         return func(*args, **kwargs)
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
@@ -90,7 +93,7 @@ class Int8Matrix(Tensor):
         return Int8Matrix(inner["integers"], inner["scales"])
 
     def _stable_hash_for_caching(self) -> str:
-        """What the compiler's cache tells such matrices apart by."""
+        """The key of such a matrix in the compiler's cache."""
         return f"{self!r}, {self.device}, {self.integers.stride()}"
 
     def __repr__(self) -> str:  # type: ignore[override]

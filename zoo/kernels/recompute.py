@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-_thread = threading.local()  # `reads` is the running pass's: the list that the first fills, or an iterator over it
+_thread = threading.local()  # `reads`: in a first pass, the list that `read_once` fills; in a second, its iterator
 
 
 def recomputed(function: Callable[..., Any], x: Tensor, *others: Any) -> Any:

@@ -3,6 +3,8 @@
 On a GPU the recording is a CUDA graph, which is off unless ZOO_CUDA_GRAPHS=1. On a CPU it lists the step's operators
 and compiled graphs, with their tensors. That pays because each block's weights push the interpreter out of the
 processor's cache, so that entering 30 compiled blocks the usual way takes as long as their kernels do.
+
+All of this needs private names of torch. If one is missing, the caller catches the error and decodes uncompiled.
 """
 
 import os
@@ -12,8 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
+
+from zoo.torch_private import intercepting
 
 Step = Callable[[], Tensor]
 
@@ -61,10 +63,8 @@ def _record_cuda_graph(step: Step, device: torch.device) -> tuple[Tensor, Step]:
 
 def failure_reason(error: BaseException) -> str:
     """Why torch.compile failed, in one line."""
-    from torch._inductor.exc import InvalidCxxCompiler
-
     cause = getattr(error, "inner_exception", error)
-    if isinstance(cause, InvalidCxxCompiler):
+    if type(cause).__name__ == "InvalidCxxCompiler":
         return "no C++ compiler was found. Install g++ or clang++, or name one in the environment variable CXX."
     what = str(cause).strip().partition("\n")[0] or type(cause).__name__
     frames = getattr(error, "real_stack", None)
@@ -76,7 +76,7 @@ def compile_layer(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
     compiled = torch.compile(forward, backend=_backend, fullgraph=True, dynamic=False)
 
     def call(*args: Any, **kwargs: Any) -> Tensor:
-        with _disable_current_modes():  # Dynamo does not run under the recorder
+        with torch.utils._python_dispatch._disable_current_modes():  # Dynamo does not run while a step is recorded
             return compiled(*args, **kwargs)
 
     return call
@@ -88,7 +88,7 @@ def build_graph(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[...,
 
 def _backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     built = build_graph(graph, inputs)
-    return lambda *args: _call_and_note(built, args, {})
+    return lambda *args: _call_and_record(built, args, {})
 
 
 class _Call(NamedTuple):
@@ -98,7 +98,7 @@ class _Call(NamedTuple):
     outputs: list[Any]
 
 
-def _call_and_note(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call_and_record(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     result = function(*args, **kwargs)
     if (calls := getattr(_thread, "calls", None)) is not None:
         calls.append(_Call(function, args, kwargs, _as_list(result)))
@@ -107,11 +107,6 @@ def _call_and_note(function: Callable[..., Any], args: tuple[Any, ...], kwargs: 
 
 def _as_list(result: Any) -> list[Any]:
     return list(result) if isinstance(result, list | tuple) else [result]
-
-
-class _Recorder(TorchDispatchMode):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _call_and_note(func, args, kwargs or {})
 
 
 class Replayed:
@@ -135,7 +130,7 @@ class Replayed:
         before = self.calls
         self.calls = _thread.calls = []
         try:
-            with _Recorder():
+            with intercepting(_call_and_record):
                 self.output = self.step()
         finally:
             _thread.calls = None
@@ -153,7 +148,7 @@ def _outline(calls: list[_Call]) -> list[Any]:
     makers: dict[int, tuple[int, int]] = {}
     outline = []
     for number, (function, args, kwargs, outputs) in enumerate(calls):
-        leaves = tree_leaves((args, kwargs))
+        leaves = torch.utils._pytree.tree_leaves((args, kwargs))
         outline.append((function, [makers.get(id(x), id(x)) if isinstance(x, Tensor) else x for x in leaves]))
         makers |= {id(output): (number, place) for place, output in enumerate(outputs)}
     return outline

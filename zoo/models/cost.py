@@ -25,7 +25,7 @@ def parameter_counts(net: nn.Module) -> tuple[int, int]:
 def flops_per_token(net: nn.Module, seq_len: int) -> float:
     """Forward and backward, counted as in the PaLM paper: 6 per weight, and attention as if it had no mask.
 
-    A part that implements `flops` is taken at its word. This runs nothing, so it suits a model of any size.
+    A part that implements `flops` gives its own count. This runs nothing, so it suits a model of any size.
     """
     if not isinstance(net, GPT):
         return 3 * forward_flops(net, seq_len, d_model=0)
@@ -49,8 +49,8 @@ def traced_flops_per_token(
 ) -> float:
     """By the convention of `flops_per_token`, but from torch's count of what `forward` does with so many sequences.
 
-    It so also covers what the weights do not show: a layer that is applied twice, or an objective's further heads.
-    A part that states its own `flops` is still taken at its word. The `teachers` have no backward pass.
+    So it also covers what the weights do not show: a layer that is applied twice, or an objective's further heads.
+    A part that implements `flops` still gives its own count. The `teachers` have no backward pass.
     """
     from torch.utils.flop_counter import FlopCounterMode  # slow to import
 

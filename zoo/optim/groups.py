@@ -11,7 +11,7 @@ from zoo.patterns import named_by
 
 Kinds = Mapping[nn.Parameter, str]
 
-_LIKE_VECTORS = ("embeddings", "vectors")  # each of their values acts alone, so they neither decay nor follow the width
+_LIKE_VECTORS = ("embeddings", "vectors")  # these kinds get no weight decay, and their rates do not scale with width
 
 
 def parameter_groups(

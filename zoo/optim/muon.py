@@ -1,4 +1,4 @@
-"""The two default optimizers: `adamw`, and `muon`, which leaves all but the hidden matrices to it."""
+"""The two default optimizers: `adamw`, and `muon`, which uses AdamW for all but the hidden matrices."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,9 +10,11 @@ from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
 from zoo.hardware import native_bf16
-from zoo.optim.shards import by_mesh, shard_state
+from zoo.kernels.tracing import planned_device
+from zoo.optim.shards import by_mesh, local, shard_state
 from zoo.optim.whole_matrices import buckets, map_matrices
 from zoo.registry import register
+from zoo.torch_private import foreach
 
 Group = dict[str, Any]
 
@@ -89,7 +91,7 @@ class Muon(FusedAdamW):
             if group["param_kind"] == "hidden":
                 by_width = group.get("muon_width_scale", 1)
                 group.update(lr=muon_lr * group["lr_scale"] * by_width, momentum=momentum)
-                group["weight_decay"] *= group.get("width_scale", 1) / by_width  # a step's decay falls as under AdamW
+                group["weight_decay"] *= group.get("width_scale", 1) / by_width  # so lr x decay scales as AdamW's
         self.replicas = replicas
         if compile == "model":
             self.orthogonalise = torch.compile(self.orthogonalise, dynamic=False)  # type: ignore[method-assign]
@@ -98,7 +100,7 @@ class Muon(FusedAdamW):
         if group.get("param_kind") != "hidden":
             return super().step_group(params, group)
         if group["weight_decay"]:
-            torch._foreach_mul_(params, 1 - group["lr"] * group["weight_decay"])
+            foreach("mul_", params, 1 - group["lr"] * group["weight_decay"])
         for bucket in buckets(params):
             self._apply_updates(bucket, group)
 
@@ -119,10 +121,11 @@ class Muon(FusedAdamW):
     def updates(self, params: list[Any], group: Group) -> list[Tensor]:
         """For each matrix, (out, in), or stack of them, (N, out, in): its Nesterov momentum, orthogonalised."""
         grads, means = [param.grad for param in params], self.buffers(params, "momentum")
-        torch._foreach_lerp_(means, grads, 1 - group["momentum"])
+        foreach("lerp_", means, grads, 1 - group["momentum"])
         # `_foreach_lerp` cannot take sharded tensors in torch 2.11.
         directions = [grad.lerp(mean, group["momentum"]) for grad, mean in zip(grads, means, strict=True)]
-        dtype = torch.bfloat16 if native_bf16(params[0].device) else torch.float32
+        has_bf16 = native_bf16(params[0].device) or planned_device(local(grads[0])) == "cuda"
+        dtype = torch.bfloat16 if has_bf16 else torch.float32
         orthogonalise = partial(self.orthogonalise, dtype=dtype)
         return map_matrices(orthogonalise, directions, self.replicas, dtype, self.pieces(params, group))
 

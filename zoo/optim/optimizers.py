@@ -53,8 +53,8 @@ def arrange_state(optimizer: Optimizer, saved: State) -> State:
     """A copy of a saved `state_dict()` that fits this optimizer's groups, and the shards of its parameters.
 
     Parameters are matched by name, so the saved groups may be laid out otherwise. A group takes the saved settings of
-    its first parameter. Whatever the saved state lacks stays as the optimizer was made, but a matrix that was trained
-    in no pieces stays whole.
+    its first parameter. Whatever the saved state lacks stays as the optimizer was made, but a matrix that Muon took
+    whole in the saved run is not split into pieces now.
     """
     saved_places = {
         name: (group, index)
@@ -66,7 +66,7 @@ def arrange_state(optimizer: Optimizer, saved: State) -> State:
         for group in saved["param_groups"]
         for index, rows in zip(group["params"], group.get("pieces", ()), strict=False)
     }
-    state = {key: value for key, value in saved["state"].items() if not isinstance(key, int)}  # of no parameter
+    state = {key: value for key, value in saved["state"].items() if not isinstance(key, int)}  # state of no parameter
     groups, start = [], 0
     for group in optimizer.param_groups:
         indices = list(range(start, start + len(group["params"])))

@@ -1,4 +1,4 @@
-"""Moving between a whole tensor and FSDP2's shards of it. A plain tensor passes through."""
+"""Tensors that FSDP2 may have sharded: their rows, their saved state and their norms. Plain tensors work too."""
 
 import math
 from collections import defaultdict
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from zoo.deferred import in_memory
 from zoo.kernels.tracing import eager_on_cpu
+from zoo.torch_private import foreach
 
 _MIN_DOT = 2**18  # values from which a dot product, on all threads, beats the norm on one
 
@@ -75,7 +76,7 @@ def shard_state(value: Any, param: Any) -> Any:
 
 
 def stored_values(tensor: Tensor) -> Tensor:
-    """Of a sparse tensor, those that it holds."""
+    """The values that a sparse tensor stores. A dense tensor passes through."""
     return tensor.coalesce().values() if tensor.is_sparse else tensor
 
 
@@ -85,39 +86,36 @@ def total_norm(tensors: list[Tensor]) -> Tensor:
 
 
 def gradient_norms(optimizer: torch.optim.Optimizer) -> dict[Tensor, Tensor]:
-    """For each parameter that has a gradient."""
+    """The norm of each parameter's gradient, if it has one."""
     params = [param for group in optimizer.param_groups for param in group["params"]]
     return each_norm({param: stored_values(grad) for param in params if (grad := param.grad) is not None})
 
 
 def each_norm(tensors: dict[Any, Tensor]) -> dict[Any, Tensor]:
-    """Under the same keys. That of a sharded tensor is not yet reduced over the ranks."""
+    """Each tensor's norm, under its key. The norm of a sharded tensor is not yet reduced over the ranks."""
     small, large = defaultdict[Any, dict[Any, Tensor]](dict), {}
     for key, tensor in tensors.items():
-        if tensor.numel() >= _MIN_DOT and _suits_dot(tensor):
+        is_large = tensor.numel() >= _MIN_DOT
+        if is_large and tensor.dtype is torch.float32 and eager_on_cpu(tensor) and tensor.is_contiguous():
             large[key] = tensor.view(-1).dot(tensor.view(-1)).sqrt()
         else:
             small[getattr(tensor, "device_mesh", None)][key] = tensor
     norms: dict[Any, Tensor] = {}
     for alike in small.values():
-        norms.update(zip(alike, torch._foreach_norm(list(alike.values())), strict=True))
+        norms.update(zip(alike, foreach("norm", list(alike.values())), strict=True))
     return norms | large
 
 
 def joint_norm(norms: dict[Any, Tensor]) -> Tensor:
-    """From those of `each_norm`. Every rank must call this."""
+    """The norm over all the tensors whose norms `each_norm` gave. Every rank must call this."""
     stacks = [torch.stack(alike) for alike in by_mesh(list(norms.values()))]
     return reduce(torch.hypot, [full_tensor(torch.linalg.vector_norm(stack)) for stack in stacks])
 
 
 def clip_gradients(params: list[Any], limit: float, algorithm: str | None, norm: Tensor) -> None:
-    """By each "value", or else by their `norm` together."""
+    """Clip each value if `algorithm` is "value". Otherwise scale the gradients, whose joint norm is `norm`."""
     for alike in by_mesh(params):
         if algorithm == "value":
             torch.nn.utils.clip_grad_value_(alike, limit)
         else:
             torch.nn.utils.clip_grads_with_norm_(alike, limit, norm)
-
-
-def _suits_dot(tensor: Tensor) -> bool:
-    return tensor.dtype is torch.float32 and eager_on_cpu(tensor) and tensor.is_contiguous()

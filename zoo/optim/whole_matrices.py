@@ -51,7 +51,7 @@ def map_matrices(
 
 
 def buckets(tensors: list[Any]) -> list[list[Any]]:
-    """Sharded tensors in runs that give each rank about one large matrix, since the work takes copies of them."""
+    """Split sharded tensors into buckets of about one large matrix per rank, to limit the memory that copies take."""
     if not any(map(is_sharded, tensors)):
         return [tensors]
     limit = dist.get_world_size() * max(_MIN_BUCKET, *(tensor.shape[-2:].numel() for tensor in tensors))
@@ -98,7 +98,7 @@ def _over_mesh(transform: Transform, tensors: dict[int, Any], dtype: torch.dtype
     def along_first_dim(tensor: Any) -> Any:
         if tensor.dim() > 2 and is_sharded_by_rows(tensor):
             return tensor
-        return tensor.redistribute(mesh, [*[Replicate()] * (mesh.ndim - 1), Shard(0)])  # gradients are so already
+        return tensor.redistribute(mesh, [*[Replicate()] * (mesh.ndim - 1), Shard(0)])  # as FSDP2's gradients are
 
     tensors = {index: along_first_dim(tensor) for index, tensor in tensors.items()}
     stacks = {index: tensor.to_local() for index, tensor in tensors.items() if tensor.dim() > 2}

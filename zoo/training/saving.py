@@ -11,9 +11,8 @@ import torch.distributed as dist
 from lightning.pytorch.plugins.io import CheckpointIO
 from lightning_utilities import apply_to_collection
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from zoo.deferred import Deferred, in_memory
+from zoo.deferred import all_in_memory
 from zoo.errors import on_all_ranks
 from zoo.io import checkpoint
 from zoo.io.sharded import Staged
@@ -23,7 +22,7 @@ from zoo.kernels.collectives import all_gather_objects
 class RunSave(NamedTuple):
     """Lightning's `storage_options` when a run saves its `last.ckpt`."""
 
-    copies: list[Path]  # they are written first, since a run that resumes would not come back to them
+    copies: list[Path]  # such as best.ckpt; written first, since a run that resumed from last.ckpt would skip them
     keep_old_as: Path | None
 
 
@@ -33,7 +32,7 @@ class CheckpointFiles(CheckpointIO):
     def __init__(self, is_for_shards: bool = False) -> None:
         super().__init__()
         self.is_for_shards = is_for_shards
-        self.resumed: Callable[[], checkpoint.Checkpoint] | None = None  # gives the next one that is loaded
+        self.resumed: Callable[[], checkpoint.Checkpoint] | None = None  # replaces the next read of a file
 
     def save_checkpoint(self, saved: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
         copies, keep_old_as = storage_options or RunSave([], None)
@@ -53,11 +52,10 @@ class CheckpointFiles(CheckpointIO):
 
 
 def read_now(saved: dict[str, Any], is_for_shards: bool) -> dict[str, Any]:
-    """Read a sharded checkpoint's tensors, in place, since its files will be replaced. Those to be sharded can wait."""
+    """Read a sharded checkpoint's tensors before a save replaces its files. FSDP2 reads its own rows a little later."""
     waiting = ("state_dict", "training_weights", "optimizer_states") if is_for_shards else ()
     for key in saved.keys() - set(waiting):
-        if any(isinstance(leaf, Deferred) for leaf in tree_leaves(saved[key])):
-            saved[key] = apply_to_collection(saved[key], Deferred, in_memory)
+        saved[key] = all_in_memory(saved[key])
     return saved
 
 
@@ -79,7 +77,7 @@ class ShardWriter:
 
     @property
     def has_ended(self) -> bool:
-        """Whether there is an outcome that `wait` has yet to give."""
+        """Whether a write has finished or failed, and `wait` has not been called since."""
         return self.writing is not None and self.writing.done()
 
     def wait(self) -> None:

@@ -1,10 +1,13 @@
-"""A training step as the first rank of a fake process group, on tensors without values: its memory and its traffic."""
+"""A training step as the first rank of a fake process group, on tensors without values: its memory and its traffic.
+
+This needs many private names of torch, so only `zoo plan` imports it.
+"""
 
 import gc
 import weakref
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -20,17 +23,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from zoo.batch import Batch
-from zoo.components import head
-from zoo.components.roles import Decoder
 from zoo.components.terms import collect
-from zoo.deferred import defer_weights, replace_parameters
+from zoo.deferred import replace_parameters
 from zoo.errors import ZooError, locate
-from zoo.kernels import tracing
-from zoo.models.build import skeleton
 from zoo.models.transformer import named_blocks
-from zoo.optim import muon
 from zoo.optim.shards import local
-from zoo.registry import Description
 from zoo.training.mesh import mesh_of
 from zoo.training.module import LanguageModel, lower_the_stream
 from zoo.training.sharding import set_accumulating, shard
@@ -103,16 +100,17 @@ class StepCost(NamedTuple):
     bytes_sent: float
 
 
-def model_without_values(description: Description, wrap: Callable[[Decoder], LanguageModel]) -> LanguageModel:
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        net = skeleton(description, "cpu")
-    with defer_weights():  # those of a teacher
-        return wrap(net)
+class PlanningMode(FakeTensorMode):
+    """Makes fake tensors on the CPU that stand for those of another device. Kernels ask with `planned_device`."""
+
+    def __init__(self, device_type: str) -> None:
+        super().__init__(allow_non_fake_inputs=True)
+        self.planned_device = device_type
 
 
 @contextmanager
-def simulating(model: LanguageModel, trainer: Trainer, is_cpu: bool) -> Iterator["Simulation"]:
-    """`model` is from `model_without_values`. The trainer gives only the strategy and the precision."""
+def simulating(model: LanguageModel, trainer: Trainer, mode: PlanningMode) -> Iterator["Simulation"]:
+    """`model` was built under `mode`. The trainer gives only the strategy and the precision."""
     tracker, resize = Tracker(), torch.UntypedStorage.resize_
     find_shapes = ShardingPropagator._propagate_tensor_meta_non_cached
 
@@ -120,21 +118,18 @@ def simulating(model: LanguageModel, trainer: Trainer, is_cpu: bool) -> Iterator
         resize(storage, size)
         tracker.count(storage)
 
-    def uncounted_shapes(*args: Any) -> Any:  # DTensor tries each operation on whole tensors
+    def uncounted_shapes(*args: Any) -> Any:  # to find shapes, DTensor tries each operation on whole tensors
         with patch.object(tracker, "count", lambda storage: None):
             return find_shapes(*args)
 
-    with ExitStack() as stack:
-        stack.enter_context(as_first_rank(trainer.world_size))
-        stack.enter_context(patch.object(tracing, "SIMULATING", True))
-        stack.enter_context(patch.object(torch.UntypedStorage, "resize_", counted_resize))
-        stack.enter_context(patch.object(ShardingPropagator, "_propagate_tensor_meta_non_cached", uncounted_shapes))
-        if not is_cpu:
-            stack.enter_context(patch.dict(head._CHUNK_LOGITS, cpu=head._CHUNK_LOGITS["cuda"]))
-            stack.enter_context(patch.object(muon, "native_bf16", lambda device: True))
-        stack.enter_context(tracker)
+    with (
+        as_first_rank(trainer.world_size),
+        patch.object(torch.UntypedStorage, "resize_", counted_resize),
+        patch.object(ShardingPropagator, "_propagate_tensor_meta_non_cached", uncounted_shapes),
+        tracker,
+    ):
         try:
-            yield Simulation(model, trainer, is_cpu, tracker)
+            yield Simulation(model, trainer, mode, tracker)
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
             raise ZooError(
                 f"A step cannot be simulated, since it reads a tensor's values.\n{locate(error):.300}"
@@ -144,12 +139,12 @@ def simulating(model: LanguageModel, trainer: Trainer, is_cpu: bool) -> Iterator
 class Simulation:
     """Takes the steps of `zoo fit`, uncompiled and without documents."""
 
-    def __init__(self, model: LanguageModel, trainer: Trainer, is_cpu: bool, tracker: Tracker) -> None:
-        self.trainer, self.is_cpu, self.tracker = trainer, is_cpu, tracker
+    def __init__(self, model: LanguageModel, trainer: Trainer, mode: PlanningMode, tracker: Tracker) -> None:
+        self.fake_mode, self.is_cpu, self.tracker = mode, mode.planned_device == "cpu", tracker
+        self.ranks_per_host = trainer.num_devices
         self.strategy: Any = trainer.strategy if isinstance(trainer.strategy, FSDP2Strategy) else None
         self.dtype = COMPUTE_DTYPES.get(trainer.precision)
         dtype = {"bf16-true": torch.bfloat16, "64-true": torch.float64}.get(trainer.precision)
-        self.fake_mode: Any = next(model.net.parameters()).fake_mode  # type: ignore[attr-defined]
         with self.fake_mode:
             replace_parameters(model, lambda weight: torch.empty(weight.shape, dtype=dtype or weight.dtype))
         self.weight_bytes = [weight.nbytes for weight in model.parameters()]
@@ -171,7 +166,7 @@ class Simulation:
         self.peaks: dict[int, int] = {}  # by the size of the micro-batch
 
     def step(self, rows: int, seq_len: int, micro_batches: int) -> StepCost:
-        """The first micro-batch stands for all but the last."""
+        """Simulate a step. Only two micro-batches run: one that accumulates, and the last."""
         tracker, sent, rows_per_window = self.tracker, 0.0, 2 if self.model.objective.reads_pairs else 1
         gc.collect()
         tracker.peak_bytes = tracker.live_bytes
@@ -193,7 +188,7 @@ class Simulation:
         return StepCost(tracker.peak_bytes, sum(local(tensor).nbytes for tensor in self._state()), sent)
 
     def largest_micro_batch(self, n_bytes: float, seq_len: int, share: int) -> int:
-        """Among the divisors of a device's share of the batch. It is 0 if none fits."""
+        """The largest divisor of a device's `share` of the batch that fits in `n_bytes`, or 0 if none does."""
 
         def peak(rows: int) -> int:
             return self.peaks.get(rows) or self.step(rows, seq_len, share // rows).peak_bytes
@@ -203,9 +198,9 @@ class Simulation:
 
     def host_bytes(self, step: StepCost) -> int:
         """The most that a node's ranks hold in host memory, as they build the model or save it."""
-        ranks, whole_state = self.trainer.num_devices, sum(tensor.nbytes for tensor in self._state())
+        ranks, whole_state = self.ranks_per_host, sum(tensor.nbytes for tensor in self._state())
         staged = ranks * step.state_bytes if self.writes_shards else whole_state
-        if self.is_cpu:  # where a file is written from the weights themselves, unless they are sharded
+        if self.is_cpu:  # only FSDP2 copies the state to save it
             return max(ranks * step.peak_bytes, ranks * step.state_bytes + staged * bool(self.strategy))
         built = max(self.weight_bytes) if self.strategy else sum(self.weight_bytes)
         sampled = ranks * sum(weight.nbytes for weight in self._sampled_weights())
