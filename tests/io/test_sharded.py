@@ -122,7 +122,9 @@ def test_one_process_that_resumes_from_shards_no_longer_needs_their_files(zoo_co
     flags = [f"--plugin={ROOT / 'examples/own_module.py'}", "--trainer.accelerator=cpu", "--save_every_steps=1"]
     flags += ["--model=own_module.Classifier", "--data=own_module.Majority", "--trainer.default_root_dir=run"]
     zoo_command("fit", *flags, *SHARDED, "--trainer.max_steps=1")
+    sharded._parse_index.cache_clear()
     assert "Resuming at step 1" in zoo_command("fit", *flags, "--trainer.max_steps=4")
+    assert sharded._parse_index.cache_info().misses == 1
 
 
 DISK_IS_FREE = threading.Event()
@@ -155,7 +157,8 @@ def test_a_signal_waits_for_the_save_and_every_command_takes_the_folder(fit, zoo
     zoo_command("generate", last, "--prompt=a")
     zoo_command("export", "run", "exported")
     zoo.consolidate(last, "one.ckpt")
-    for source in ("exported", "one.ckpt"):
+    zoo.consolidate("run", "newest.ckpt")
+    for source in ("exported", "one.ckpt", "newest.ckpt"):
         torch.testing.assert_close(*(zoo.load(one)[0].embedding.weight for one in (last, source)), rtol=0, atol=0)
     assert "unfinished" in zoo_command("runs", "run")
     tuning = ["--model.lora.rank=2", "--data.path=corpus.txt", "--trainer.max_steps=1", "--trainer.accelerator=cpu"]

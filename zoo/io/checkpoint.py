@@ -92,7 +92,7 @@ def _read_file(path: Path) -> Any:
 def read(path: Path, verified: bool = True) -> Checkpoint:
     """Open a checkpoint on the CPU. This runs no code from it and imports nothing.
 
-    Unless it is to be `verified`, no tensor is read yet, and damage to one goes unnoticed.
+    With `verified=False`, no tensor is read or compared with its checksum yet.
     """
     if path.is_dir() and not sharded.is_folder_of_shards(path) and path.suffix != ".ckpt":
         raise ZooError(f"{path} is a folder. Name a checkpoint, such as {path / 'checkpoints/last.ckpt'}.")
@@ -111,11 +111,12 @@ def consolidate(source: str | Path, file: str | Path) -> None:
     """Write a sharded checkpoint as one ordinary file, which any Lightning program opens. It must fit in memory.
 
     Example:
-        zoo.consolidate("runs/mine/checkpoints/last.ckpt", "mine.ckpt")
+        zoo.consolidate("runs/mine", "mine.ckpt")  # or name a checkpoint, such as runs/mine/checkpoints/best.ckpt
     """
     source, file = local_path(source), local_path(file)
+    source = next(iter(candidates(source)), source)
     if not sharded.is_folder_of_shards(source):
-        raise ZooError(f"{source} is no sharded checkpoint.")
+        raise ZooError(f"{source} is not a sharded checkpoint, which is a folder with a file from each rank.")
     if file.exists():
         raise ZooError(f"{file} already exists. Name a new file.")
     verify(source)
@@ -129,7 +130,10 @@ def candidates(run: Path) -> list[Path]:
 
 
 def description_in(checkpoint: Checkpoint) -> Description:
-    """The model's description, in today's names: a user's part and a built-in may share one."""
+    """The model's description, with each part under the name that it has in the registry now.
+
+    A built-in part is registered as zoo.Name while a user's part has taken its name.
+    """
     if not checkpoint.get("net"):
         raise ZooError("This checkpoint describes no zoo model. Open it with its own class's load_from_checkpoint.")
     users_parts = checkpoint["users_parts"]
@@ -173,7 +177,7 @@ def tokenizer_in(checkpoint: Checkpoint) -> Tokenizer:
 
 
 def weights_in(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
-    """The net's, under their names in it."""
+    """The net's weights, under their names in the net."""
     return {key.removeprefix("net."): value for key, value in checkpoint["state_dict"].items() if key[:4] == "net."}
 
 

@@ -6,7 +6,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,7 @@ class Staged:
     def __init__(self, checkpoint: dict[str, Any], rank: int) -> None:
         self.rank = rank
         self.tensors: dict[str, Tensor] = {}
-        self.rows: dict[str, tuple[int, int]] = {}  # of the sharded ones among them
+        self.rows: dict[str, tuple[int, int]] = {}  # the range that this rank holds of each sharded tensor
         self._seen: dict[Any, tuple[str, Tensor]] = {}  # by their place in memory, so a tied weight is written once
         self._names: set[str] = set()
         self.contents = self._encode(checkpoint, "")
@@ -65,7 +65,7 @@ class Staged:
     def _add(self, tensor: Tensor, name: str) -> dict[str, Any]:
         tensor = tensor if is_sharded_by_rows(tensor) else full_tensor(tensor)
         mine = local(tensor)
-        while name in self._names:  # the keys 0 and "0" give the same
+        while name in self._names:  # the keys 0 and "0" give the same name
             name += "'"
         self._names.add(name)
         if mine.numel():
@@ -90,6 +90,7 @@ class Staged:
         is_first = self.rank == 0
 
         def together(work: Callable[[], Any]) -> list[Any]:
+            """Each rank's result of `work`. If it fails on any rank, all of them raise."""
             try:
                 outcome: tuple[Any, str | None] = work(), None
             except Exception as error:  # the other ranks would wait for this one
@@ -121,7 +122,7 @@ class Staged:
             together(lambda: finish(files) if is_first else None)
 
     def _write_own_file(self, folders: list[Path]) -> dict[str, Any]:
-        """Its name is never used again, so a reader cannot mix the files of two checkpoints."""
+        """The file's name is never used again, so a reader cannot mix the files of two checkpoints."""
         name = f"rank-{self.rank:05}-{secrets.token_hex(4)}.safetensors"
         checksum = write_file(file := folders[0] / name, self.tensors, self.tensors.__getitem__)
         self.tensors = {}
@@ -160,7 +161,7 @@ def read(folder: Path) -> dict[str, Any]:
 
 
 def verify(folder: Path, share: slice) -> None:
-    """Compare these of the ranks' files with their checksums."""
+    """Compare a share of the ranks' files with their checksums."""
     for file in _index(folder)["files"][share]:
         checksum = 0
         with (folder / file["name"]).open("rb") as stream:
@@ -171,22 +172,26 @@ def verify(folder: Path, share: slice) -> None:
 
 
 def _index(folder: Path) -> dict[str, Any]:
+    """The folder's INDEX, if it is intact and each file that it lists has the right size."""
     try:
-        index = json.loads((folder / INDEX).read_bytes())
-        is_whole = index.pop("checksum") == fingerprint(index)
-        is_newer = is_whole and index["format"] > FORMAT
-        for file in () if is_newer else index["files"]:
-            is_whole &= (
-                Path(file["name"]).name == file["name"] and (folder / file["name"]).stat().st_size == file["bytes"]
-            )
+        index = _parse_index((folder / INDEX).read_bytes())
+        version = index["format"]
+        sizes = {path.name: path.stat().st_size for path in folder.glob("*.safetensors")}
+        is_whole = version > FORMAT or all(sizes[file["name"]] == file["bytes"] for file in index["files"])
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
         raise DamagedCheckpoint(folder) from None
-    if is_newer:
-        raise ZooError(
-            f"{folder} has format version {index['format']}, and this zoo reads up to {FORMAT}. Upgrade zoo."
-        )
+    if version > FORMAT:
+        raise ZooError(f"{folder} has format version {version}, and this zoo reads up to {FORMAT}. Upgrade zoo.")
     if not is_whole:
         raise DamagedCheckpoint(folder)
+    return index
+
+
+@lru_cache(maxsize=1)  # a run that resumes reads it several times, and it grows with the ranks times the tensors
+def _parse_index(text: bytes) -> dict[str, Any]:
+    index = json.loads(text)
+    if index.pop("checksum") != fingerprint(index):
+        raise ValueError("The checksum differs.")
     return index
 
 
