@@ -15,7 +15,7 @@ from zoo.cli import main
 from zoo.optim import muon
 from zoo.training import FSDP2Strategy, LanguageModel
 from zoo.training.mesh import Mesh
-from zoo.training.sharding import require_suits
+from zoo.training.sharding import require_fits_mesh
 from zoo.training.trainer import make_trainer
 
 CONFIG = """\
@@ -162,6 +162,7 @@ def test_compiled_blocks_are_split_and_recomputed(config):
     ("flags", "message"),
     [
         (layout(experts=3), "expert_parallel (3) must divide the 4 devices"),
+        ([*layout(slices=2), "--trainer.devices=1"], "For one, add --trainer.strategy auto"),
         (layout(experts=2), "needs a model with a zoo.MixtureOfExperts"),
         (layout(slices=0), "context_parallel must be greater than 0"),
         ([*layout(slices=4), "--data.seq_len=10"], "must divide data.seq_len (10)"),
@@ -189,4 +190,4 @@ def test_experts_that_layers_share_are_not_spread():
     net = zoo.GPT(9, 8, 2, 2, block=partial(zoo.TransformerDecoderBlock, mlp=zoo.MixtureOfExperts))
     net.blocks[1].mlp.up_proj = net.blocks[0].mlp.up_proj
     with pytest.raises(ValueError, match="that several layers share"):
-        require_suits(net, Mesh(2, 0, 2, expert_parallel=2))
+        require_fits_mesh(net, Mesh(2, 0, 2, expert_parallel=2))

@@ -1,9 +1,12 @@
 """Starting several ranks, and letting them agree."""
 
+import multiprocessing
 import os
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,9 +22,13 @@ from zoo.errors import ZooError
 from zoo.kernels.collectives import all_gather_objects
 from zoo.training.internals import LeanCallback
 
+T = TypeVar("T")
+
+_tasks: list[Callable[[], Any]] = []  # a forked child inherits this, so the task need not be pickled
+
 
 def cluster_plugins(given: list[Any]) -> list[ClusterEnvironment]:
-    """Who starts the ranks within a SLURM job: torchrun if it is in use, srun if it has several tasks, or else we."""
+    """In a SLURM job, the ranks are started by torchrun if it is in use, by srun with several tasks, or else by zoo."""
     is_chosen = any(isinstance(plugin, ClusterEnvironment) for plugin in given) or TorchElasticEnvironment.detect()
     if is_chosen or not SLURMEnvironment.detect():
         return []
@@ -43,7 +50,7 @@ def require_all_ranks(trainer: Trainer) -> None:
 
 
 def has_other_ranks(trainer: Trainer) -> bool:
-    """Whether they are sure to reach this call too. Lightning starts its ranks only at a run that has steps to take."""
+    """Whether other ranks are already running this code. Lightning starts its own only if there are steps to take."""
     environment = getattr(trainer.strategy, "cluster_environment", None)
     is_external = environment and environment.creates_processes_externally
     is_sure = dist.is_initialized() or not isinstance(environment, LightningEnvironment)
@@ -51,7 +58,7 @@ def has_other_ranks(trainer: Trainer) -> bool:
 
 
 def wait_for_all_nodes(trainer: Trainer) -> object:
-    """Wait while other nodes tokenise, which may outlast the timeout of a collective. Keep the result until the end."""
+    """Wait while other nodes tokenise, which may outlast the timeout of a collective. The caller keeps the store."""
     environment: Any = getattr(trainer.strategy, "cluster_environment", None)
     if trainer.num_nodes == 1 or dist.is_initialized() or not has_other_ranks(trainer):
         return None
@@ -62,6 +69,27 @@ def wait_for_all_nodes(trainer: Trainer) -> object:
     store.set(f"zoo/{attempt}/{rank}", "ready")
     store.wait([f"zoo/{attempt}/{other}" for other in range(size)], timedelta(days=7))
     return store
+
+
+def before_fork(trainer: Trainer, task: Callable[[], T]) -> T:
+    """`task()`, but in a child process if ranks will be forked from this one, as in a notebook.
+
+    On a machine with a GPU, any backward pass starts autograd's threads, and a process forked later cannot run one.
+    """
+    launcher = trainer.strategy.launcher
+    if launcher is None or not launcher.is_interactive_compatible:
+        return task()
+    _tasks.append(task)
+    try:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+            return child.submit(_run_task).result()
+    finally:
+        _tasks.pop()
+
+
+def _run_task() -> Any:
+    torch.set_num_threads(1)  # OpenMP would wait for the parent's threads, which a fork leaves behind
+    return _tasks[-1]()
 
 
 class Ranks(LeanCallback):
@@ -75,7 +103,7 @@ class Ranks(LeanCallback):
 
     def start(self, trainer: Trainer) -> None:
         """Start and meet the other ranks ahead of `trainer.fit`. Those that a notebook forks start only within it."""
-        self._meeting_place = wait_for_all_nodes(trainer)
+        self._store = wait_for_all_nodes(trainer)
         launcher = trainer.strategy.launcher
         if trainer.world_size > 1 and launcher and not launcher.is_interactive_compatible:
             launcher.launch(trainer.strategy.setup_environment, trainer=trainer)
@@ -99,10 +127,10 @@ class Ranks(LeanCallback):
         return [value] if self.group is None else all_gather_objects(value, self.group)
 
     def on_exception(self, trainer: Trainer, model: Any, exception: BaseException) -> None:
-        if self.group is not None and isinstance(exception, RuntimeError) and self._has_lost_one():
+        if self.group is not None and isinstance(exception, RuntimeError) and self._has_dead_rank():
             raise ZooError("Another rank has died. The same command resumes from the last checkpoint.") from exception
 
-    def _has_lost_one(self) -> bool:
+    def _has_dead_rank(self) -> bool:
         """A collective with a dead rank fails at once. With live ones, it succeeds or is still waiting."""
         try:
             probe = dist.all_reduce(torch.tensor([0]), dist.ReduceOp.MAX, self.group, async_op=True)

@@ -31,7 +31,10 @@ class Mesh:
 
     def __post_init__(self) -> None:
         for name in ("context_parallel", "expert_parallel"):
-            if self.shard_size % (value := getattr(self, name)):
+            value = getattr(self, name)
+            if value > 1 and self.size == 1:
+                raise ZooError(f"trainer.strategy.{name} needs several devices. For one, add --trainer.strategy auto.")
+            if self.shard_size % value:
                 devices = "devices" if self.shard_size == self.size else "devices of a node"
                 raise ZooError(f"trainer.strategy.{name} ({value}) must divide the {self.shard_size} {devices}.")
 
@@ -52,7 +55,7 @@ class Mesh:
 
     @property
     def sharers(self) -> str:
-        """Who takes those shares, for a message."""
+        """For a message: "8 devices", or "4 groups of 2 devices" under context parallelism."""
         groups = f"groups of {self.context_parallel} " if self.context_parallel > 1 else ""
         return f"{self.data_size} {groups}devices"
 
@@ -64,7 +67,7 @@ class Mesh:
     def for_experts(self, device_type: str, n_experts: int) -> tuple[Any, Any]:
         """The DeviceMesh over which the experts are spread, and the one on which FSDP2 then shards a rank's experts.
 
-        A shard holds whole experts, as Muon needs. With too few for that, several ranks hold the same.
+        A shard holds whole experts, as Muon needs. If there are too few experts, several ranks hold the same shard.
         """
         spread = self.expert_parallel
         shard = math.gcd(n_experts // spread, self.shard_size // spread)

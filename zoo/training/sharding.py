@@ -34,20 +34,23 @@ class Root(nn.Module):
         return self.module(*args, **kwargs) if args or kwargs else None
 
 
-def require_suits(module: nn.Module, mesh: Mesh) -> None:
-    """Refuse a way of splitting that has nothing to split in this model."""
-    layers = [part for part in module.modules() if isinstance(part, MixtureOfExperts)]
-    if mesh.expert_parallel > 1 and not layers:
+def require_fits_mesh(module: nn.Module, mesh: Mesh) -> None:
+    """Refuse expert or context parallelism that this model cannot be split for."""
+    layers, spread = _expert_layers(module), mesh.expert_parallel
+    if spread > 1 and not layers:
         raise ZooError("trainer.strategy.expert_parallel needs a model with a zoo.MixtureOfExperts.")
     for layer in layers:
-        if layer.n_experts % mesh.expert_parallel:
-            spread = mesh.expert_parallel
+        if layer.n_experts % spread:
             raise ZooError(f"trainer.strategy.expert_parallel ({spread}) must divide n_experts ({layer.n_experts}).")
     owners = Counter(weight for layer in layers for stack in layer.stacks() for weight in stack.parameters())
-    if mesh.expert_parallel > 1 and max(owners.values()) > 1:
+    if spread > 1 and max(owners.values()) > 1:
         raise ZooError("trainer.strategy.expert_parallel cannot spread experts that several layers share.")
     if mesh.context_parallel > 1 and not transformers_in(module):
         raise ZooError("trainer.strategy.context_parallel needs a model with a zoo.GPT or a zoo.Transformer.")
+
+
+def _expert_layers(module: nn.Module) -> list[MixtureOfExperts]:
+    return [part for part in module.modules() if isinstance(part, MixtureOfExperts)]
 
 
 def transformers_in(module: nn.Module) -> list[Transformer]:
@@ -58,33 +61,33 @@ def transformers_in(module: nn.Module) -> list[Transformer]:
 
 
 def shard(module: nn.Module, mesh: Mesh, device: torch.device, compute_dtype: torch.dtype | None) -> Any:
-    """Each block is a unit, and all the rest is one, the `Root`: an embedding and a head so stay tied.
+    """Shard each block as one FSDP2 unit, and all the rest as the `Root`, which keeps an embedding and a head tied.
 
-    Every rank gets its shards of the first rank's weights, as a script without a seed draws others on each.
+    Every rank gets its shards from the first rank's weights, since in a script without a seed each draws its own.
     """
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # slow to import
 
     dtypes = (compute_dtype, compute_dtype and torch.float32)
     scalars = {weight for weight in module.parameters() if weight.dim() == 0}  # which FSDP2 cannot shard
-    apart: set[nn.Parameter] = set(scalars)  # what no further unit may take
+    taken: set[nn.Parameter] = set(scalars)  # the weights that later units must ignore
 
     def shard_unit(unit: nn.Module, on: Any, blank: Callable[[Tensor], Tensor], **policy: Any) -> None:
         """FSDP2 cuts its shards out of blank weights. Only then are they filled."""
-        whole = {name: weight for name, weight in unit.named_parameters() if weight not in apart}
-        replace_parameters(unit, lambda weight: weight if weight in apart else blank(weight))
-        kept = apart.intersection(unit.parameters())
+        whole = {name: weight for name, weight in unit.named_parameters() if weight not in taken}
+        replace_parameters(unit, lambda weight: weight if weight in taken else blank(weight))
+        kept = taken.intersection(unit.parameters())
         fully_shard(unit, mesh=on, mp_policy=MixedPrecisionPolicy(*dtypes, **policy), ignored_params=kept)
         while whole:
             name, weight = whole.popitem()
             _fill(unit.get_parameter(name), weight, device)
-        apart.update(unit.parameters())
+        taken.update(unit.parameters())
 
     materialise(module, parameters=False)
     for tensor in (*(weight for weight in module.parameters() if weight in scalars), *module.buffers()):
         tensor.detach().copy_(_from_first_rank(tensor, device))
 
     experts = []
-    for layer in (part for part in module.modules() if isinstance(part, MixtureOfExperts) and mesh.expert_parallel > 1):
+    for layer in _expert_layers(module) if mesh.expert_parallel > 1 else ():
         spread_on, shard_on = mesh.for_experts(device.type, layer.n_experts)
         experts.append(spread := layer.spread(spread_on.get_group()))
         adapt_within(spread)
@@ -154,6 +157,9 @@ def _separable_blocks(module: nn.Module) -> list[Block]:
 
 
 def _output_last(block: Block, args: tuple[Any, ...], output: Tensor) -> Tensor:
-    """FSDP2 gathers a block's weights when the backward pass reaches its output, which must precede any added loss."""
-    has_terms = len(args) > 1 and isinstance(args[1], Context) and args[1].aux.records
-    return output.clone() if has_terms else output
+    """Make the output the block's last operation, so that the backward pass reaches it before any auxiliary loss.
+
+    FSDP2 gathers the block's weights only when the backward pass reaches the output.
+    """
+    has_aux_losses = len(args) > 1 and isinstance(args[1], Context) and args[1].aux.records
+    return output.clone() if has_aux_losses else output

@@ -27,7 +27,7 @@ from zoo.runs.contents import Contents
 from zoo.seeding import seed_generators
 from zoo.training.mesh import Mesh
 from zoo.training.saving import CheckpointFiles, RunSave, ShardWriter, read_now
-from zoo.training.sharding import require_suits, set_accumulating, shard, transformers_in
+from zoo.training.sharding import require_fits_mesh, set_accumulating, shard, transformers_in
 from zoo.values import coerced
 
 COMPUTE_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
@@ -78,7 +78,7 @@ class FSDP2Strategy(DDPStrategy):
         return {"num_replicas": self.mesh.data_size, "rank": self.mesh.data_rank}
 
     def writes_shards(self, model: nn.Module) -> bool:
-        """A plain Trainer must ask for it: its checkpoints may hold any object, or go to a URL."""
+        """Never by default under a plain Trainer, whose checkpoints may hold any object or go to a URL."""
         if self.sharded_checkpoints is not None:
             return self.sharded_checkpoints
         is_large = sum(weight.numel() for weight in model.parameters()) >= _LARGE_MODEL
@@ -94,7 +94,7 @@ class FSDP2Strategy(DDPStrategy):
         vars(self.precision_plugin)["clip_gradients"] = _clip_on_any_mesh
         if self.context_parallel > 1:
             self._seed_slices_alike()
-        Strategy.setup(self, trainer)  # that of DDP would treat the shards as whole tensors
+        Strategy.setup(self, trainer)  # not DDP's setup, which would treat the shards as whole tensors
 
     def _seed_slices_alike(self) -> None:
         """Ranks that split a sequence must draw the same noise for it, also in a script that sets no seed."""
@@ -103,14 +103,14 @@ class FSDP2Strategy(DDPStrategy):
         torch.manual_seed(seed)  # of every device
 
     def model_to_device(self) -> None:
-        """Not yet: the whole model need not fit on a device."""
+        """Do nothing, since the whole model need not fit on a device. `shard` puts each shard there."""
 
     def _setup_model(self, model: nn.Module) -> Any:
         if self.root is None or self.root.module is not model:
             if self._layer_sync:
                 self._layer_sync.apply(model)
             with on_all_ranks():
-                require_suits(model, self.mesh)
+                require_fits_mesh(model, self.mesh)
                 for body in transformers_in(model) if self.context_parallel > 1 else ():
                     require_splittable(body, self.context_parallel)
             self.root = shard(model, self.mesh, self.root_device, COMPUTE_DTYPES.get(self.precision_plugin.precision))
@@ -176,7 +176,7 @@ class FSDP2Strategy(DDPStrategy):
         return read_now(sharded.read(path), is_for_shards=True)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        """The weights only note where their values are. Each rank reads its rows when they are sharded."""
+        """Load the weights as deferred tensors. Each rank reads its rows when they are sharded."""
         replace_parameters(self.lightning_module, standing_for)
         weights = self.lightning_module.state_dict()  # sharded, if this trainer has run before
         state = {
