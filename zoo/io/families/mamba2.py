@@ -9,7 +9,7 @@ from zoo.components.norms import RMSNorm
 from zoo.components.positions import NoPositions
 from zoo.components.recurrent import Mamba2
 from zoo.errors import ZooError
-from zoo.io.families.family import Config, Family, GPTFactory, NetOptions, require
+from zoo.io.families.family import Config, Family, GPTFactory, NetOptions, OptionTable, require
 from zoo.io.families.table import Table
 from zoo.models.gpt import GPT
 
@@ -23,26 +23,19 @@ _SIZES = {
     "context_length": "max_position_embeddings",
     "tie_head": "tie_word_embeddings",
 }
-_MIXER = {
-    "head_dim": "head_dim",
-    "state_size": "state_size",
-    "n_groups": "n_groups",
-    "kernel_size": "conv_kernel",
-    "bias": "use_bias",
-    "conv_bias": "use_conv_bias",
-    "eps": "layer_norm_epsilon",
-}
-_DEFAULTS = {
+_MIXER = OptionTable(
+    head_dim=("head_dim", 64),
+    state_size=("state_size", 128),
+    n_groups=("n_groups", 8),
+    kernel_size=("conv_kernel", 4),
+    bias=("use_bias", False),
+    conv_bias=("use_conv_bias", True),
+    eps=("layer_norm_epsilon", 1e-5),
+)
+_DEFAULTS = _MIXER.defaults | {
     "max_position_embeddings": 131_072,  # they have no such limit, and keep ours as an unknown key
     "tie_word_embeddings": False,
-    "head_dim": 64,
     "expand": 2,
-    "state_size": 128,
-    "n_groups": 8,
-    "conv_kernel": 4,
-    "use_bias": False,
-    "use_conv_bias": True,
-    "layer_norm_epsilon": 1e-5,
 }
 
 
@@ -53,7 +46,7 @@ def to_model(config: Config) -> GPTFactory:
     if config["num_heads"] * config["head_dim"] != config["expand"] * config["hidden_size"]:
         raise ZooError("num_heads x head_dim must equal expand x hidden_size.")
     norm = partial(RMSNorm, eps=config["layer_norm_epsilon"])
-    mixer = partial(Mamba2, **{ours: config[theirs] for ours, theirs in _MIXER.items()})
+    mixer = partial(Mamba2, **_MIXER.read(config))
     sizes = {ours: config[theirs] for ours, theirs in _SIZES.items()}
     return partial(GPT, **sizes, block=partial(MixerBlock, norm=norm, attn=mixer), norm=norm, positions=NoPositions)
 
@@ -61,7 +54,7 @@ def to_model(config: Config) -> GPTFactory:
 def to_config(net: NetOptions) -> Config:
     return {
         **{theirs: net[ours] for ours, theirs in _SIZES.items()},
-        **{theirs: net[f"block.attn.{ours}"] for ours, theirs in _MIXER.items()},
+        **_MIXER.write(net, "block.attn"),
         "num_heads": net["block.attn.n_value_heads"],
         "expand": net["block.attn.n_value_heads"] * net["block.attn.head_dim"] // net["d_model"],
     }

@@ -9,30 +9,20 @@ from zoo.components.norms import ZeroCenteredRMSNorm
 from zoo.components.recurrent import GatedDeltaNet
 from zoo.components.roles import AttentionSlot, FeedForwardSlot
 from zoo.io.families import llama, qwen3_moe, rotary
-from zoo.io.families.family import FULL, Config, Family, GPTFactory, NetOptions, given, per_layer, require
+from zoo.io.families.family import FULL, Config, Family, GPTFactory, NetOptions, OptionTable, given, per_layer, require
 from zoo.io.families.table import Projection, Table, interleave, split
 
 SKIPPED = r"^(model\.)?mtp\."  # the layers that predict further tokens
-DEFAULTS = llama.DEFAULTS | {
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "partial_rotary_factor": 0.25,
-    "full_attention_interval": 4,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 32,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-    "linear_conv_kernel_dim": 4,
-}
-
 _LINEAR = "linear_attention"
-_DELTA_NET = {
-    "n_key_heads": "linear_num_key_heads",
-    "n_value_heads": "linear_num_value_heads",
-    "key_dim": "linear_key_head_dim",
-    "value_dim": "linear_value_head_dim",
-    "kernel_size": "linear_conv_kernel_dim",
-}
+_DELTA_NET = OptionTable(
+    n_key_heads=("linear_num_key_heads", 16),
+    n_value_heads=("linear_num_value_heads", 32),
+    key_dim=("linear_key_head_dim", 128),
+    value_dim=("linear_value_head_dim", 128),
+    kernel_size=("linear_conv_kernel_dim", 4),
+)
+DEFAULTS = llama.DEFAULTS | _DELTA_NET.defaults
+DEFAULTS |= {"num_key_value_heads": 4, "head_dim": 256, "partial_rotary_factor": 0.25, "full_attention_interval": 4}
 
 
 def model(config: Config, mlps: Sequence[FeedForwardSlot]) -> GPTFactory:
@@ -41,7 +31,7 @@ def model(config: Config, mlps: Sequence[FeedForwardSlot]) -> GPTFactory:
     eps, interval = config["rms_norm_eps"], config["full_attention_interval"]
     norm = partial(ZeroCenteredRMSNorm, eps=eps)
     mixers: dict[str, AttentionSlot] = {
-        _LINEAR: partial(GatedDeltaNet, eps=eps, **{ours: config[theirs] for ours, theirs in _DELTA_NET.items()}),
+        _LINEAR: partial(GatedDeltaNet, eps=eps, **_DELTA_NET.read(config)),
         FULL: llama.attention(config, OutputGateAttention, head_norm=norm),
     }
     kinds = per_layer(config, "layer_types", lambda layer: _LINEAR if (layer + 1) % interval else FULL, list(mixers))
@@ -54,7 +44,7 @@ def to_model(config: Config) -> GPTFactory:
 
 
 def to_config(net: NetOptions) -> Config:
-    delta_net = {theirs: net[f"block.attn.{ours}"] for ours, theirs in _DELTA_NET.items()}
+    delta_net = _DELTA_NET.write(net, "block.attn")
     kinds = [_LINEAR if layer["attn"] == GatedDeltaNet.__name__ else FULL for layer in net.layers]
     config = given(**llama.common_config(net), **llama.attention_bias(net), **delta_net, layer_types=kinds)
     return {"partial_rotary_factor": 1.0} | config
