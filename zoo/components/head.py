@@ -10,7 +10,7 @@ from torch import Tensor
 from zoo.batch import IGNORE
 from zoo.kernels.linear import Linear, linear, product
 from zoo.kernels.recompute import recomputed
-from zoo.kernels.tracing import autocast_dtype, is_exporting
+from zoo.kernels.tracing import autocast_dtype, is_exporting, planned_device
 
 _CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**28}  # a GPU needs large chunks to stay busy
 
@@ -66,7 +66,7 @@ class Head(Linear):
     def _chunk_rows(self, x: Tensor) -> int:
         if is_exporting():  # whose graph must hold for any length
             return x.size(0) * x.size(1)
-        return max(1, _CHUNK_LOGITS.get(x.device.type, 2**26) // self.out_features)
+        return max(1, _CHUNK_LOGITS.get(planned_device(x) or x.device.type, 2**26) // self.out_features)
 
 
 class _ChunkedLoss(torch.autograd.Function):

@@ -20,9 +20,9 @@ from zoo.kernels.tracing import (
     eager_on_cpu,
     has_values,
     is_decoding_on_cpu,
-    is_simulating,
     must_not_branch,
     never_compiled,
+    planned_device,
     runs_while_tracing,
 )
 
@@ -60,10 +60,10 @@ def attention(
     writes_scores = bool(score_mods) or sinks is not None or rules is not None
     writes_scores = writes_scores or q.is_mps  # where training has no fused kernel
     if mask is not None and (_is_long(q, k) or _is_too_large(q, k, mask, writes_scores)):
-        if is_simulating():  # tiles keep what the fused kernel keeps
+        if planned_device(q):  # tiles keep what the fused kernel keeps
             mixed = _fused(q, k, v, None, scale, is_causal=False)
             return F.pad(mixed, (0, len(rules.losses))) if rules is not None and rules.losses else mixed
-        if q.is_cpu and not score_mods and rules is None:
+        if q.is_cpu and tiles.HAS_FLASH and not score_mods and rules is None:
             return tiles.flash_tiles(*_one_width(q, k, v), mask, _scale(q, scale), sinks)[..., : v.size(3)]
         return _recomputed_tiles(q, k, v, mask, writes_scores, scale, score_mods, sinks, rules)
     if mask is None and _suits_products(q, k, v):

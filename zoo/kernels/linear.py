@@ -17,8 +17,10 @@ from torch import Tensor, nn
 from zoo.errors import ZooError
 from zoo.hardware import cpu_name, is_m1_or_m2
 from zoo.kernels.tracing import eager_on_cpu, is_decoding_on_cpu, runs_while_tracing
+from zoo.torch_private import torch_has
 
 FAST_CPU = "AMD" in cpu_name() and torch.backends.mkldnn.is_available()
+FAST_CPU &= torch_has("_C._get_mkldnn_enabled", "_C._set_mkldnn_enabled", "ops.mkldnn._linear_pointwise")
 _AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"  # without it, MKL's product of matrices is the faster
 
 # Below these sizes a faster kernel does not repay the cost of calling it.

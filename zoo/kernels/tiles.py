@@ -14,6 +14,9 @@ from torch import Tensor
 
 from zoo.kernels.masks import Mask, TokenCoords
 from zoo.kernels.tracing import autocast_dtype
+from zoo.torch_private import torch_has
+
+HAS_FLASH = torch_has(*(f"ops.aten._scaled_dot_product_flash_attention_for_cpu{end}" for end in ("", "_backward")))
 
 # A small tile computes fewer scores that are then masked, and a large one multiplies faster.
 SMALL_TILE, LARGE_TILE = 96, 256

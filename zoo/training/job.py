@@ -41,14 +41,13 @@ from zoo.training.callbacks.seeder import Seeder
 from zoo.training.callbacks.signals import StopOnSignal
 from zoo.training.callbacks.steps import StepEnd, StepStart, ValidationSchedule, has_stopped_early
 from zoo.training.callbacks.terms import CollectTerms
-from zoo.training.cluster import Ranks, has_other_ranks
+from zoo.training.cluster import Ranks, before_fork, has_other_ranks
 from zoo.training.identify import identify, identify_data, model_config
 from zoo.training.loaders import Loaders, LoaderSource
 from zoo.training.mesh import Mesh, mesh_of
 from zoo.training.messages import quiet, short_errors
 from zoo.training.module import LanguageModel
-from zoo.training.notebook import before_fork
-from zoo.training.sharding import require_suits
+from zoo.training.sharding import require_fits_mesh
 from zoo.training.source import BatchSource
 from zoo.training.strategies import FSDP2Strategy, OrderedReduction
 from zoo.training.trainer import STORED_OPTIONS, as_list, in_steps, make_trainer
@@ -371,7 +370,7 @@ class Job:
 
 def divide_batch(model: LightningModule, data: BatchSource | LoaderSource, mesh: Mesh) -> tuple[int, int]:
     """The size of a micro-batch, and how many each rank takes per step. It refuses a mesh that does not suit."""
-    require_suits(model, mesh)
+    require_fits_mesh(model, mesh)
     if data.seq_len % (slices := mesh.context_parallel):
         raise ZooError(f"trainer.strategy.context_parallel ({slices}) must divide data.seq_len ({data.seq_len}).")
     return data.divide(mesh)

@@ -10,7 +10,6 @@ from lightning import Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
 from zoo.errors import Diverged
 from zoo.kernels.tracing import forced_eager, has_values
@@ -82,7 +81,7 @@ class FindDivergence(LeanCallback):
         events: list[tuple[bool, str, str]] = []
 
         def note(kind: str, name: str, module: nn.Module, *inputs_and_output: Any) -> None:
-            events.append((any(map(_is_spoilt, tree_leaves(inputs_and_output[-1]))), kind, name))
+            events.append((any(map(_is_spoilt, torch.utils._pytree.tree_leaves(inputs_and_output[-1]))), kind, name))
 
         self.is_replaying = True
         with ExitStack() as stack, suppress(Exception):  # an error here must not hide the divergence

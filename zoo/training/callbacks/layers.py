@@ -11,7 +11,6 @@ import torch
 from lightning import Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map
 
 from zoo.components.cache import KVCache
 from zoo.components.context import Context
@@ -168,7 +167,7 @@ def _call_twice(module: nn.Module, compiled: Any, device: torch.device, /, *args
     has_cache = any(isinstance(getattr(x, "cache", x), KVCache) for x in (*args, *kwargs.values()))
     if current_observer() is not None and not has_cache:
         with without_side_effects(device):
-            _run_uncompiled(module, *tree_map(_own_copy, (args, kwargs)))
+            _run_uncompiled(module, *torch.utils._pytree.tree_map(_own_copy, (args, kwargs)))
     with observing(None):
         return compiled(*args, **kwargs)
 
