@@ -120,7 +120,10 @@ class BlockAttention(Projected):
 
 @zoo.register
 class StridedAttention(Projected):
-    """A query sees its latest keys, and every so many before those: "Sparse Transformers" (Child et al., 2019)."""
+    """A query sees its latest keys, and every so many before those.
+
+    From "Generating Long Sequences with Sparse Transformers" (Child et al., 2019).
+    """
 
     def __init__(self, d_model: int, n_heads: int, *, stride: int = 8) -> None:
         super().__init__(d_model, n_heads)

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from lightning import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, IterableDataset, SequentialSampler
 
 from zoo.errors import ZooError, users_errors
@@ -60,7 +60,7 @@ class LoaderSource:
             owner.setup("fit")
             self.loader: Any = owner.train_dataloader()
             self.validation: Any = owner.val_dataloader() if is_overridden("val_dataloader", owner, base) else None
-        self.validation_loaders = [] if self.validation is None else tree_leaves(self.validation)
+        self.validation_loaders = [] if self.validation is None else CombinedLoader(self.validation).flattened
         if isinstance(self.loader, list | tuple | dict):
             raise ZooError("train_dataloader must return one loader. Join several in a data set or a CombinedLoader.")
         if any(isinstance(part, DistributedSampler) for part in _parts(self.loader)):
