@@ -9,7 +9,7 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow and not hub and not harness'
 
-# Adds the tests that start clusters, compile, or train for long.
+# Adds the tests that start clusters, compile, train several runs or sweep the gallery.
 test-all: test
 	$(BIN)/pytest -n 2 --dist worksteal -m 'slow and not hub and not harness'
 

@@ -28,6 +28,7 @@ def gpt(*names):
     return zoo.GPT(64, 32, 2, 2, 600, blocks=blocks, positions=zoo.RotaryPositions)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("names", [*([name] for name in NAMES), ["SharingAttention", "ReusingAttention"]], ids=str)
 def test_it_passes_every_check(names):

@@ -16,6 +16,7 @@ NGPT = ["--model.net=NormalisedGPT"]
 QK_CLIP = ["--model.net.block.attn=QKClipAttention", "--model.net.block.attn.limit=0.01"]  # low enough to act at once
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "flags"), [("NormalisedGPT", []), ("QKClipAttention", QK_CLIP[1:])])
 def test_every_check_passes_without_a_note(zoo_command, name, flags):
     lines = zoo_command("check", name, PLUGIN, *flags).splitlines()
@@ -23,6 +24,7 @@ def test_every_check_passes_without_a_note(zoo_command, name, flags):
     assert len(lines) >= 18 and all(line.startswith("ok") and not line[25:] for line in lines)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [NGPT, QK_CLIP])
 def test_a_run_resumes_exactly(fit, flags):
     flags = [PLUGIN, *flags, "--model.net.dropout=0.1", "--data.micro_batch_size=4", "--trainer.max_steps=6"]
@@ -32,6 +34,7 @@ def test_a_run_resumes_exactly(fit, flags):
     assert_identical("whole", "run")
 
 
+@pytest.mark.slow
 def test_trained_weights_stay_on_the_sphere(fit):
     fit("run", PLUGIN, *NGPT, "--model.lr=0.03")
     net, rows = zoo.load("run")[0], metrics("run")

@@ -53,6 +53,7 @@ def preset(name, **options):
     return description
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PRESETS)
 def test_every_preset_has_the_weights_of_its_seed_and_loads_and_exports_without_holding_them(name):
     plain, lazy = both_ways(partial(build, preset(name)))

@@ -7,6 +7,7 @@ from examples import train_in_python
 from tests.helpers import ROOT, metrics
 
 
+@pytest.mark.slow
 def test_the_plugin_passes_its_checks_and_learns(fit, zoo_command):
     assert zoo_command("check", "GatedAttention", "--plugin", ROOT / "examples/gated_attention.py").count("ok ") == 20
     fit("run", "--config", ROOT / "examples/gated_attention.yaml", "--model.lr=0.03")

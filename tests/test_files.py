@@ -92,6 +92,7 @@ def test_a_second_writer_leaves_the_first_ones_work_alone():
     assert Path("a").read_text() == "first" and list(Path().iterdir()) == [Path("a")]
 
 
+@pytest.mark.slow
 def test_what_a_killed_writer_left_is_removed_by_the_next():
     script = """
 import os, pathlib, zoo.files

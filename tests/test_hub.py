@@ -157,6 +157,7 @@ def chat_model(hub, request):
     return net
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_mirror", [False, True])
 @pytest.mark.parametrize("fault", ["refused", "silent", 503, 429])
 def test_a_cached_model_opens_without_waiting_for_a_hub_that_fails(
@@ -213,6 +214,7 @@ def test_all_files_come_from_one_commit(two_commits, monkeypatch):
     assert_is(MODEL, SECOND)
 
 
+@pytest.mark.slow
 def test_a_lora_run_keeps_a_base_from_the_hub_and_its_commit(hub, two_commits, fit):
     fit("run", f"--model.pretrained={MODEL}", "--model.lora.rank=2", "--trainer.max_steps=2")
     assert saved("run")["lora"]["base"]["source"] == f"{MODEL}@{FIRST}"
@@ -224,6 +226,7 @@ def test_a_lora_run_keeps_a_base_from_the_hub_and_its_commit(hub, two_commits, f
     torch.testing.assert_close(zoo.load("run")[0].state_dict(), kept, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_runs_config_goes_on_with_the_commit_that_it_began_with(two_commits, fit, zoo_command):
     fit("run", f"--model.pretrained={MODEL}", "--trainer.max_steps=2")
     assert f"{MODEL}@{FIRST}" in Path("run/config.yaml").read_text()

@@ -84,6 +84,7 @@ def test_a_damaged_row_is_read_as_messages_or_refused_with_its_place(seed):
             assert all(isinstance(message["content"], str) for message in second.messages + (second.rejected or []))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_setting_has_one_value_in_a_flag_and_in_a_saved_config(seed):
     draw = random.Random(seed)

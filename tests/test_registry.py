@@ -77,6 +77,7 @@ def test_passes_every_check(name):
     zoo.check(name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "seed"), covering(1) + covering(2))
 def test_passes_every_check_among_other_parts(name, seed):
     zoo.check(some_model(name, seed))
@@ -123,6 +124,7 @@ def test_compiles_whole_and_exports(name, seed):
         torch.testing.assert_close(traced(tokens), net(tokens), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "seed"), covering(3))
 def test_trains_saves_and_loads(name, seed, corpus):
     net, data = some_model(name, seed), TextData(corpus)

@@ -118,6 +118,7 @@ def skipped(net, *only):
 LAYOUTS = ["padding", "documents", "cache"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("part", "check", "detail", "also"),
     [

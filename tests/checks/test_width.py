@@ -85,6 +85,7 @@ def test_a_shallow_twin_has_each_kind_of_block_once():
     assert len(shallow_twin(zoo.GPT(8, 16, 2, 10)).blocks) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", registry.names())
 def test_a_built_in_keeps_its_sizes(name):
     [result] = run_checks(host(registry.PARTS[name])(context_length=16), "width")

@@ -72,6 +72,7 @@ def test_a_real_process_prints_nothing_but_the_run(corpus):
     assert done.stderr == "" and done.stdout.startswith("GPT, ")
 
 
+@pytest.mark.slow
 def test_generate_prints_only_text(fit, zoo_command):
     fit("run", "--model.lr=0.03")
     net, tokenizer = zoo.load("run")
@@ -136,6 +137,7 @@ def test_a_plugins_options_are_shown_and_type_checked(zoo_command, plugin):
     assert "my_option must be" in zoo_command("fit", *MINE, "--model.net.block.mlp.my_option=big", status=1)
 
 
+@pytest.mark.slow
 def test_a_plugin_is_checked_trained_and_needed_again(fit, zoo_command, plugin):
     assert zoo_command("check", "MyMLP", MINE[0]).count("ok ") == 19
     assert "failed" in zoo_command("check", MINE[0], "MyMLP", "--model.net.block.mlp.peek=true", status=1)
@@ -195,6 +197,7 @@ def test_shell_completion(zoo_command):
     assert subprocess.check_output(["bash", "-c", script], text=True).strip() == "--trainer.max_steps"
 
 
+@pytest.mark.slow
 def test_an_edited_part_is_another_experiment(fit, plugin):
     def edit(old, new):
         Path("my_parts.py").write_text(PLUGIN.replace(old, new))
@@ -207,6 +210,7 @@ def test_an_edited_part_is_another_experiment(fit, plugin):
     assert "MyMLP (its code)" in fit("run", *MINE, status=1)
 
 
+@pytest.mark.slow
 def test_a_part_that_ignores_the_cache_trains_with_a_warning(fit):
     zoo.register(IgnoresTheCache)
     assert "generated text will be wrong" in fit("run", "--model.net.block.attn=IgnoresTheCache")

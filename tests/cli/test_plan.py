@@ -29,6 +29,7 @@ def peak(lines):
     return in_bytes(lines["Memory per device"].split(", of")[0])
 
 
+@pytest.mark.slow
 def test_its_memory_is_that_of_real_tensors_in_real_steps():
     lines = plan(WIDE)
     with Tracker() as tracker:
@@ -45,6 +46,7 @@ def test_its_memory_is_that_of_real_tensors_in_real_steps():
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_what_a_step_sends():
     count = int((ddp := plan(f"{WIDE} --trainer.devices=8"))["Parameters"].replace(",", ""))
     assert in_bytes(ddp["Sent per step"]) == pytest.approx(2 * 4 * count * 7 / 8, rel=0.01)
@@ -60,6 +62,7 @@ def test_a_gather_counts_every_ranks_piece():
     assert [call.bytes_sent for call in tracker.calls] == [7 * 4000]
 
 
+@pytest.mark.slow
 def test_the_largest_micro_batch_fits_and_the_next_does_not():
     def advice(gigabytes):
         return plan(f"{WIDE} --memory={gigabytes}")[f"With {gigabytes:g} GB"]
@@ -69,12 +72,14 @@ def test_the_largest_micro_batch_fits_and_the_next_does_not():
     assert "not even one" in advice(0.001)
 
 
+@pytest.mark.slow
 def test_a_model_beyond_this_machine():
     flags = f"--config=tiny_gpt_oss.yaml {FSDP2} --trainer.num_nodes=8 --data.path=corpus.txt --model.net.d_ff=500000"
     lines = plan(f"{flags} --model.net.d_model=16384 --data.global_batch_size=64 --trainer.strategy.expert_parallel=4")
     assert int(lines["Parameters"].split()[0].replace(",", "")) > 1e11
 
 
+@pytest.mark.slow
 def test_splitting_a_long_context_splits_the_memory():
     flags = f"--config=tiny_gpt_oss.yaml {FSDP2} --data.path=corpus.txt --model.net.context_length=4096"
     whole, split = (plan(f"{flags} --data.micro_batch_size=1 --trainer.strategy.context_parallel={n}") for n in (1, 4))
@@ -89,6 +94,7 @@ def test_every_preset_can_be_planned(name):
     assert peak(plan(f"--config={name} --data.path=corpus.txt {FSDP2} --trainer.strategy.context_parallel=2")) > 0
 
 
+@pytest.mark.slow
 def test_a_lora_run_holds_no_optimizer_state_for_its_base(fit):
     fit("base", "--model.net.d_model=128", "--trainer.max_steps=1")
     flags = "--model.pretrained=base --data.path=corpus.txt --model.optimizer=adamw"

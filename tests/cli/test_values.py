@@ -45,6 +45,7 @@ def printed(zoo_command, *flags):
     return yaml.safe_load(text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", WORDS + NEED_QUOTES)
 def test_text_stays_text(text):
     zoo.register(Labelled)
@@ -108,6 +109,7 @@ def test_the_options_of_lightnings_classes(zoo_command):
     assert trainer["callbacks"][0]["init_args"].items() >= wanted.items()
 
 
+@pytest.mark.slow
 def test_a_run_among_files_with_awkward_names(fit, zoo_command, corpus):
     corpus.rename("#1 notes.txt")
     for name in ("null", "cpu", "auto", "true"):
@@ -123,6 +125,7 @@ def test_varied_values():
     assert split_values(listed) == ["#1 a.txt", "*.md", "010", "{b: '},', c: [1, 2]}", "d,e", "it's", "Bob's"]
 
 
+@pytest.mark.slow
 def test_python_takes_any_ordinary_type(corpus):
     def train(folder, count, number, items, path):
         attention = partial(zoo.GroupedQueryAttention, n_kv_heads=count(1), window=count(4))

@@ -62,6 +62,7 @@ def test_validation_of_nothing_but_repeats_is_refused(noun):
         opened(write_letters("a.jsonl", "abcdefghij" * 2, noun), seq_len=SEQ_LEN[noun])
 
 
+@pytest.mark.slow
 def test_a_toy_that_repeats_a_few_rows_trains_without_a_score(fit, zoo_command):
     flags = ["--model.net.context_length=64", "--trainer.max_steps=2"]
     toy = f"--data.path={write_letters('toy.jsonl', 'ab' * 9, 'conversations')}"
@@ -175,6 +176,7 @@ def test_a_part_that_leaks_between_documents_does_not_train_on_conversations(fit
     assert "position 0 of a document changed" in fit("run", *flags, f"--data.path={write_chats()}", status=1)
 
 
+@pytest.mark.slow
 def test_control_characters_in_a_name_do_not_reach_the_terminal(fit):
     name = "\x1b]0;title\x07\x9b2J\r\u202e"
     write(f"set/{name}.txt", "some words " * 30)

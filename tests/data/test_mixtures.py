@@ -42,6 +42,7 @@ def test_each_corpus_goes_through_its_own_epochs_under_any_split_of_the_batch(co
     assert not torch.equal(whole, data.training_batch(range(30)).tokens)
 
 
+@pytest.mark.slow
 def test_a_run_on_text_and_conversations(fit, zoo_command):
     mixture = f"[{{path: corpus.txt, weight: 3}}, {{path: {write_chats()}, name: talk}}]"
     flags = ["--data.path", mixture, "--model.net.context_length=48", "--trainer.max_steps=6"]

@@ -98,6 +98,7 @@ def test_ctrl_c_stops_the_answer_and_not_the_chat(zoo_command, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_from_a_text_file_to_a_toy_assistant(fit, zoo_command):
     fit("base", "--model.net.context_length=32", "--trainer.max_steps=2")
     path = write_rows("a.jsonl", [{"prompt": "a", "completion": "yes"}, {"prompt": "b", "completion": "yes"}] * 5)

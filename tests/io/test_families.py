@@ -58,6 +58,7 @@ def test_a_family_matches_transformers_in_and_out(name, number):
         assert zoo.generate(net, tokens[:1].tolist(), 4, temperature=0.0) == greedy[:, 24:].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_default_config_has_as_many_parameters_at_full_size(name):
     config = transformers.AutoConfig.for_model(name)

@@ -72,6 +72,7 @@ KIMI_K2 = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options", "billions"),
     [

@@ -206,6 +206,7 @@ def test_a_lora_run_on_an_adapter_keeps_both_it_and_its_base(folder, corpus, zoo
     assert_same_logits(logits(str(Path("out").rename("moved"))), wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_exported_adapter_opens_as_its_run(family):
     save_base(family)
@@ -230,6 +231,7 @@ def test_rounding_the_base_adds_nothing_to_the_adapter():
     assert options_in("out")["trainable_token_indices"]["model.embed_tokens"] == [3, 97]
 
 
+@pytest.mark.slow
 def test_a_base_that_transformers_cannot_find_is_written_too(fit, zoo_command):
     fit("pretrained", "--trainer.max_steps=1")
     export_adapter(save_run("pretrained", "run.ckpt"), "of_a_run")

@@ -144,6 +144,7 @@ def test_pytorch_model_bin_opens_and_also_deferred(n_files, is_zip, monkeypatch)
     assert net.embedding.weight.memory.values is None
 
 
+@pytest.mark.slow
 def test_a_lora_run_keeps_a_base_of_pickled_shards(corpus, zoo_command):
     save_pickled(3)
     tune = ["fit", "--model.pretrained=source", f"--data.path={corpus}", "--model.lora.rank=2"]

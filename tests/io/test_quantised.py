@@ -107,6 +107,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_it_opens_as_its_floats_in_each_dtype_and_deferred(form):
     FORMS[form]()

@@ -100,6 +100,7 @@ def test_a_kill_between_any_two_renames_leaves_the_old_checkpoint_or_the_new(kin
         assert {path.name for path in folder.iterdir() if "previous" not in path.name} == {"last.ckpt"}
 
 
+@pytest.mark.slow
 def test_a_full_disk_ends_the_run_with_a_message_and_loses_one_interval(fit, monkeypatch):
     fit("whole", *SHARDED)
     calls, write_file = itertools.count(), sharded.write_file
@@ -118,6 +119,7 @@ def test_a_full_disk_ends_the_run_with_a_message_and_loses_one_interval(fit, mon
     assert_identical("whole", "run")
 
 
+@pytest.mark.slow
 def test_one_process_that_resumes_from_shards_no_longer_needs_their_files(zoo_command):
     flags = [f"--plugin={ROOT / 'examples/own_module.py'}", "--trainer.accelerator=cpu", "--save_every_steps=1"]
     flags += ["--model=own_module.Classifier", "--data=own_module.Majority", "--trainer.default_root_dir=run"]
@@ -137,6 +139,7 @@ class FreesTheDisk(Observer):
             DISK_IS_FREE.set()
 
 
+@pytest.mark.slow
 def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(fit, monkeypatch):
     def slowly(*args, write_file=sharded.write_file):
         assert DISK_IS_FREE.wait(120)
@@ -150,6 +153,7 @@ def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(f
     torch.testing.assert_close(*(one["optimizer_states"][0]["state"] for one in (ours, theirs)), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_signal_waits_for_the_save_and_every_command_takes_the_folder(fit, zoo_command):
     assert "Saved at step 5" in fit("run", *SHARDED, *callback("Signal", after=5), status=143)
     assert saved("run")["global_step"] == 5

@@ -137,6 +137,7 @@ def test_channels_may_decay_at_any_rate(strongest):
     assert_near(results(channel_delta_rule, inputs, torch.float32), wanted, 1e-5)
 
 
+@pytest.mark.slow
 def test_an_export_of_the_channels_rule_takes_any_length():
     class Kernel(torch.nn.Module):
         def forward(self, state, inputs, starts):

@@ -442,6 +442,7 @@ def test_one_worker_for_each_gpu_or_core(monkeypatch):
     assert choose_workers(variant("cpu", flops=1e13), None, n_runs=24) == Workers(1, 8)
 
 
+@pytest.mark.slow
 def test_equal_budgets_keep_a_whole_schedule(compare, step_takes):
     step_takes(lambda layers: layers)
     argv = ["tiny.yaml", "--vary=model.net.n_layers=2,4", "--seeds=1", "--trainer.max_steps=10"]
@@ -455,6 +456,7 @@ def test_equal_budgets_keep_a_whole_schedule(compare, step_takes):
     assert column("tokens") == ["1280", "1280"]
 
 
+@pytest.mark.slow
 def test_a_budget_in_seconds_stands_when_the_machine_slows(compare, step_takes):
     step_takes(lambda layers: layers)
     argv = ["tiny.yaml", "--seeds=1", "--equal=seconds"]

@@ -22,6 +22,7 @@ def files(folder):
     return sorted(path.name for path in Path(folder).iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:Glyph")
 def test_the_command_draws_a_run_and_keeps_text_as_text(fit, zoo_command):
     fit("run", "--model.net.block.mlp=MixtureOfExperts")

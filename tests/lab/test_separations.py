@@ -38,6 +38,7 @@ def test_recall_takes_two_layers_of_attention():
     assert recall(n_layers=1)["accuracy"] < 0.5
 
 
+@pytest.mark.slow
 def test_alibi_keeps_its_loss_at_eight_times_the_length_and_rotary_does_not(fit, zoo_command):
     def growth(positions):
         net = f"--model.net={{positions: {positions}, d_model: 32, n_heads: 4}}"

@@ -153,6 +153,7 @@ def test_the_whole_model_compiles_and_exports():
     torch.testing.assert_close(exported(tokens[:, :5]), net(tokens[:, :5]))
 
 
+@pytest.mark.slow
 def test_a_deep_model_is_weighed_without_building_it():
     description = description_of(small())
     description["init_args"]["n_layers"] = 1100

@@ -78,6 +78,7 @@ def test_the_loss_by_position_equals_that_of_the_plain_logits(corpus, cls, seq_l
     assert figures["val_loss"] == pytest.approx(float(nats[targets >= 0].mean()), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_commands_read_a_longer_context(fit, zoo_command):
     fit("rotary", "--model.net.positions=RotaryPositions", "--model.muon_lr=0.2")
     plain = zoo_command("validate", "rotary", "--data.seq_len=64")
@@ -99,6 +100,7 @@ def test_the_commands_read_a_longer_context(fit, zoo_command):
     assert ".png" in zoo_command("validate", "learned", "--plot=loss.txt", status=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [[], ["--model.lora.rank=2"]])
 def test_a_model_with_yarn_is_tuned_at_its_extended_length(corpus, zoo_command, how):
     rope = {"rope_type": "yarn", "rope_theta": 20.0, "factor": 4.0, "original_max_position_embeddings": 16}

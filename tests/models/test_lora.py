@@ -50,6 +50,7 @@ def assert_acts_as_merged(base):
     assert all((weight.grad is not None) == is_of_adapter(name) for name, weight in net.named_parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_projection_of_a_family_is_adapted(family):
     base = sharpen(build(with_vocabulary(describe_net(Settings(["--config", preset_of(family)])), 64)))
@@ -123,6 +124,7 @@ def test_a_new_token_has_the_mean_logit_and_leaves_the_others_alone(tie_head):
     require_matches_description(net)
 
 
+@pytest.mark.slow
 def test_blocks_share_their_compiled_graphs():
     net, graphs = adapted(sharpen(zoo.GPT(64, 16, 2, 3, 16))), []
     expected = net(TOKENS)

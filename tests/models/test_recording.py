@@ -44,6 +44,7 @@ class Registers(zoo.Attention):
         return zoo.attend(q, k, v, context, window=self.window).transpose(1, 2).flatten(2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", range(2))
 @pytest.mark.parametrize("name", all_cases())
 @torch.no_grad()

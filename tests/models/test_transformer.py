@@ -296,6 +296,7 @@ class ByItself(zoo.Attention):
         return F.scaled_dot_product_attention(*self.qkv(x)[:, None].chunk(3, -1), is_causal=True)[:, 0]
 
 
+@pytest.mark.slow
 def test_a_part_that_attends_by_itself_fails_the_check_of_positions_and_generates_without_the_cache():
     zoo.register(ByItself)
     with pytest.raises(AssertionError, match="positions: ByItself attends by itself, so RotaryPositions does nothing"):
@@ -355,6 +356,7 @@ class BothWays(ByItself):
         return F.scaled_dot_product_attention(*self.qkv(x)[:, None].chunk(3, -1), keys)[:, 0]
 
 
+@pytest.mark.slow
 def test_check_takes_any_model_and_knows_what_each_mask_allows():
     example = torch.randn(2, 5, 16), torch.randn(2, 4, 16)
     zoo.check(Translator())

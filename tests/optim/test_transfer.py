@@ -78,6 +78,7 @@ def test_what_has_no_rule_is_refused():
         rates(type("Plain", (zoo.Decoder,), {})(), base_width=16)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_exactly_and_a_fork_takes_another_base_width(fit):
     flags = ["--model.base_width=8", "--model.weight_decay=0.1", "--model.net.tie_head=false"]
     fit("whole", *flags)
@@ -91,6 +92,7 @@ def test_a_run_resumes_exactly_and_a_fork_takes_another_base_width(fit):
         assert groups["head"]["width_scale"] == scale
 
 
+@pytest.mark.slow
 def test_the_rates_follow_the_batch_and_the_length(fit):
     """A run of 12 steps of 128 tokens, against rates that were tuned on 6 steps of 32."""
     factor = 4**0.5 * 8**-0.32

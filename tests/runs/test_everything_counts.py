@@ -73,6 +73,7 @@ def test_weights_drawn_by_hand_at_another_scale_are_another_experiment(corpus, c
     assert len(list(Path("runs").iterdir())) == 2 and "The starting weights differ" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_an_unseeded_script_resumes_its_unfinished_run_but_not_its_finished_one(corpus, capsys):
     with pytest.raises(OSError, match="power cut"):
         train(small(1), save_every_steps=1, callbacks=Crash(2))
@@ -94,6 +95,7 @@ def test_a_sketch_tells_draws_from_changes():
         assert not Sketch.of(weight).is_drawn_like(Sketch.of(changed))
 
 
+@pytest.mark.slow
 def test_fit_goes_on_with_the_model_that_it_has_trained(corpus, capsys):
     model = LanguageModel(small())
     folder = train(None, model)
@@ -102,6 +104,7 @@ def test_fit_goes_on_with_the_model_that_it_has_trained(corpus, capsys):
     assert train(None, model, gradient_clip_val=0.5) != train(small(), gradient_clip_val=0.5)
 
 
+@pytest.mark.slow
 def test_callbacks_count_unless_they_only_observe(corpus):
     plain = train(small())
     used = Renormalise()
@@ -111,6 +114,7 @@ def test_callbacks_count_unless_they_only_observe(corpus):
     assert train(small(), callbacks=[Watch(), TQDMProgressBar(), ModelSummary(), ModelCheckpoint()]) == plain
 
 
+@pytest.mark.slow
 def test_hooks_and_attributes_that_a_script_sets_count(corpus):
     class Scaled(LanguageModel):
         scale = 1.0
@@ -140,6 +144,7 @@ class Scripted(LanguageModel):
         return ARGS.scale * self.factor * super().training_step(batch, batch_idx)
 
 
+@pytest.mark.slow
 def test_the_global_values_that_the_code_reads_count(corpus, monkeypatch):
     first = train(None, Scripted(small()))
     monkeypatch.setattr(ARGS, "out", "b")
@@ -262,6 +267,7 @@ class Mine(zoo.MLP):
 """
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_code_and_refuses_other_code(fit, zoo_command, monkeypatch):
     def forget():
         del sys.modules["mine"], sys.modules["neighbour"], registry.PARTS["Mine"]
@@ -282,6 +288,7 @@ def test_a_run_keeps_its_code_and_refuses_other_code(fit, zoo_command, monkeypat
     del sys.modules["neighbour"]
 
 
+@pytest.mark.slow
 def test_a_run_records_each_start(fit):
     fit("run", "--trainer.max_steps=1")
     fit("run", "--trainer.max_steps=2")
@@ -291,6 +298,7 @@ def test_a_run_records_each_start(fit):
     assert first["git_commit"] is None
 
 
+@pytest.mark.slow
 def test_validate_refuses_a_corpus_whose_held_out_text_has_moved(fit, zoo_command, corpus):
     Path("texts").mkdir()
     Path("texts/a.txt").write_text(corpus.read_text())
@@ -323,6 +331,7 @@ class Spoil(Callback):
             model.net.norm.weight.data *= -30
 
 
+@pytest.mark.slow
 def test_a_last_validation_that_is_clearly_worse_is_named(fit, zoo_command):
     output = fit("run", f"--trainer.callbacks+={__name__}.Spoil")
     for text in (output, zoo_command("export", "run", "out")):

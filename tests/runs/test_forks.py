@@ -79,11 +79,13 @@ def test_each_change_takes_effect_and_the_fork_resumes_exactly(fork, zoo_command
     assert "already finished" in fork("run", *change)
 
 
+@pytest.mark.slow
 def test_a_fork_has_its_own_rates(fork):
     fork("run", "--model.lr=0.0015", "--model.muon_lr=0.01")
     assert metrics("run")[-1]["lr"] == pytest.approx(metrics("parent")[-1]["lr"] / 2)
 
 
+@pytest.mark.slow
 def test_on_the_same_corpus_it_goes_on_from_the_parents_place(fork):
     assert "shuffled" not in fork("half", "--data.global_batch_size=4", WATCH)
     assert rows("half") == rows("parent")[32:64] and metrics("half")[-1]["tokens"] == 64 * 16
@@ -91,6 +93,7 @@ def test_on_the_same_corpus_it_goes_on_from_the_parents_place(fork):
     assert "shuffled anew" in fork("seed", "--seed_everything=1", WATCH) and rows("seed")[:8] != rows("parent")[32:40]
 
 
+@pytest.mark.slow
 def test_a_fork_onto_other_text_keeps_the_bpe(fit, zoo_command, corpus):
     bpe = ["--data.tokenizer=bpe", "--data.vocab_size=270"]
     Path("other.txt").write_text(corpus.read_text().upper())
@@ -100,6 +103,7 @@ def test_a_fork_onto_other_text_keeps_the_bpe(fit, zoo_command, corpus):
     assert "Resuming at step 3" in zoo_command("fit", "--config=fork/config.yaml", "--trainer.max_steps=4")
 
 
+@pytest.mark.slow
 def test_a_fork_is_never_taken_for_another(fit, fork):
     fork("run", "--model.lr=0.001")
     assert "different experiment" in fork("run", "--model.lr=0.002", status=1)
@@ -108,6 +112,7 @@ def test_a_fork_is_never_taken_for_another(fit, fork):
     assert not Path("wide").exists()
 
 
+@pytest.mark.slow
 def test_the_advice_after_a_divergence_works(fit, zoo_command):
     error = fit("run", *callback("Poison", step=6), status=3)
     assert "--ckpt_path run/checkpoints/last.ckpt" in error and "diverged" in zoo_command("runs", "run")
@@ -116,6 +121,7 @@ def test_the_advice_after_a_divergence_works(fit, zoo_command):
     assert "Finished at step 12" in fit("rescued", *flags)
 
 
+@pytest.mark.slow
 def test_runs_lists_what_differs(fit, fork, zoo_command):
     fork("=fork", "--model.lr=0.001")
     fit("wide", *CONSTANT, "--model.net.block.mlp=SwiGLU", *callback("Signal", after=5), status=143)

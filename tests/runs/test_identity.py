@@ -74,6 +74,7 @@ def test_a_released_run_is_found_in_its_default_folder(zoo_command, released, ha
     assert list(Path("runs").iterdir()) == [released]
 
 
+@pytest.mark.slow
 def test_a_released_run_says_once_what_its_record_lacks(zoo_command, released):
     command = ["fit", "--config=old.yaml"]
     assert "did not record model (its starting weights)" in zoo_command(*command, "--trainer.max_steps=40")
@@ -144,6 +145,7 @@ def small(seed=0):
     return zoo.GPT(257, 8, 2, 1, 8)
 
 
+@pytest.mark.slow
 def test_what_a_script_changes_is_a_new_experiment(corpus):
     def folder(model):
         return fit_in_python(model, TextData(corpus), max_steps=1, accelerator="cpu")
@@ -165,6 +167,7 @@ def test_what_a_script_changes_is_a_new_experiment(corpus):
     assert folder(numpy_rate) == folders[0]
 
 
+@pytest.mark.slow
 def test_a_users_part_may_have_a_built_ins_name(fit):
     fit("built-in", "--model.net.block.mlp=GatedMLP", "--trainer.max_steps=1")
     try:
@@ -181,6 +184,7 @@ def test_a_users_part_may_have_a_built_ins_name(fit):
         zoo.load("own")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("move", [shutil.copytree, shutil.move])
 @pytest.mark.parametrize("is_named", [True, False])
 def test_the_folder_that_holds_the_config_goes_on(zoo_command, corpus, move, is_named):
@@ -193,6 +197,7 @@ def test_the_folder_that_holds_the_config_goes_on(zoo_command, corpus, move, is_
     assert "Resuming" not in zoo_command("fit", "--config=new/config.yaml", "--trainer.default_root_dir=other")
 
 
+@pytest.mark.slow
 def test_a_run_that_stopped_early_is_finished(fit):
     stopper = (
         "--trainer.callbacks={class_path: EarlyStopping, init_args: {monitor: val_loss, patience: 1, min_delta: 9}}"
@@ -215,6 +220,7 @@ def test_a_net_whose_checkpoint_would_not_load_is_refused_before_it_trains(corpu
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_pythons_and_numpys_random_numbers_resume_exactly(fit):
     Path("noisy.py").write_text(
         "import random, numpy, zoo\n@zoo.register\nclass Noisy(zoo.MLP):\n    def forward(self, x):\n"

@@ -117,6 +117,7 @@ def test_a_gradient_is_named_though_clipping_spoils_all_others(fit, factor):
     assert metrics("run")[-1]["step"] == 5
 
 
+@pytest.mark.slow
 def test_the_printed_fork_passes_over_checkpoints_that_were_lost_already(fit, zoo_command):
     flags = ["--model.optimizer=SGD", "--model.lr=300", "--model.warmup_steps=2000", "--trainer.gradient_clip_val=0"]
     error = fit("my run", *flags, "--trainer.max_steps=150", "--keep_every_steps=2", "--model.decay_share=0", status=3)
@@ -156,6 +157,7 @@ def test_a_fork_that_diverges_at_once_goes_back_to_its_parent_or_starts_anew(fit
     assert "Forking" not in output and "Finished at step 12" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--save_every_steps=100", "--trainer.val_check_interval=1"])
 def test_with_no_good_checkpoint_the_command_starts_anew(fit, zoo_command, flag):
     error = fit("run", "--model.lr=1e30", flag, status=3)
@@ -183,6 +185,7 @@ def test_a_fault_on_one_rank_is_named_once(corpus, strategy):
 SKIPPING = ["--model.skip_spikes=10", "--trainer.log_every_n_steps=1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factor", ["1e6", ".nan"])
 def test_a_spike_is_skipped_and_counted_and_the_run_resumes_exactly(fit, factor):
     flags = [
@@ -204,6 +207,7 @@ def test_a_spike_is_skipped_and_counted_and_the_run_resumes_exactly(fit, factor)
     assert metrics("run")[-1]["skipped_steps"] == 2
 
 
+@pytest.mark.slow
 def test_without_a_spike_the_option_changes_nothing(fit):
     fit("run", *SKIPPING)
     fit("plain", SKIPPING[1])
@@ -211,6 +215,7 @@ def test_without_a_spike_the_option_changes_nothing(fit):
     assert "above 1" in fit("bad", "--model.skip_spikes=1", status=1)
 
 
+@pytest.mark.slow
 def test_a_lasting_rise_is_followed_and_a_lasting_fault_stops_the_run(fit):
     steps, flags = list(range(9, 31)), [*SKIPPING, "--trainer.max_steps=30"]
     fit("run", *flags, *flags_of(Spike, steps=steps))

@@ -42,6 +42,7 @@ def assert_same_run(folder):
     assert torch.equal(one[bias], other[bias]) and 0.002 < one[bias].abs().max() < 0.0041
 
 
+@pytest.mark.slow
 def test_any_split_of_the_batch_gives_the_same_run(whole, fit):
     assert " active)" in whole and all(name in metrics("whole")[-1] for name in COLUMNS)
     fit("split", *FLAGS, "--data.micro_batch_size=1", "--model.net.activation_checkpointing=true")

@@ -17,6 +17,7 @@ def scores(output):
     return [float(number) for number in re.search(r"val_loss (.+), val_perplexity (.+), val_bpb (.+)", output).groups()]
 
 
+@pytest.mark.slow
 def test_a_run_learns_and_leaves_its_folder(fit):
     output = fit("run", "--trainer.max_steps=62", "--model.lr=0.03")
     rows = metrics("run")
@@ -32,6 +33,7 @@ def test_a_run_learns_and_leaves_its_folder(fit):
     assert (saved("run")["global_step"], saved("run", "best")["global_step"]) == (62, best["step"])
 
 
+@pytest.mark.slow
 def test_validation_is_exact_over_the_last_tenth(fit, zoo_command, corpus):
     fit("run", "--model.lr=0.03")
     net, data = zoo.load("run")[0], corpus.read_bytes()
@@ -72,6 +74,7 @@ def test_the_micro_batch_does_not_change_the_curve(fit):
         assert_same_curve("whole", f"micro{size}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flag",
     [
@@ -109,6 +112,7 @@ def test_config_yaml_repeats_the_run(fit, zoo_command):
     assert_identical("run", "again")
 
 
+@pytest.mark.slow
 def test_fine_tuning_starts_from_the_source(fit, zoo_command):
     fit("source", "--data.tokenizer=bpe", "--data.vocab_size=280")
     zoo_command("export", "source", "exported")
@@ -156,6 +160,7 @@ def test_max_time_stops_between_steps_and_the_next_command_goes_on(fit):
         assert saved("run")["global_step"] == step
 
 
+@pytest.mark.slow
 def test_epochs_are_counted_in_steps(fit, corpus):
     per_epoch = (int(0.9 * len(corpus.read_bytes())) - 1) // 16 / 8
     fit("run", "--trainer.max_steps=-1", "--trainer.max_epochs=2", "--trainer.val_check_interval=0.5")
@@ -170,6 +175,7 @@ def test_training_without_validation_or_checkpoints(fit):
     assert "Finished at step 12." in output and not Path("run/checkpoints").exists()
 
 
+@pytest.mark.slow
 def test_compiling_changes_neither_the_names_nor_the_curve(fit, monkeypatch):
     compiled, real = [], torch.compile
     monkeypatch.setattr(torch, "compile", lambda call: compiled.append(call) or real(call, backend="aot_eager"))
@@ -185,6 +191,7 @@ def test_a_checkpoint_callback_keeps_off_the_runs_own_files_and_can_monitor_the_
     assert Path("run/checkpoints/callback/last.ckpt").exists() and "optimizer_states" in saved("run", "previous")
 
 
+@pytest.mark.slow
 def test_a_profiler_reports(corpus):
     assert "Profiler Report" in finish(start(*ZOO, "fit", "--config=tiny.yaml", "--trainer.profiler=simple"))
 

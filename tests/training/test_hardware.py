@@ -56,6 +56,7 @@ def test_cuda_is_not_started_before_the_ranks_are_forked(two_gpus, corpus, capsy
     assert "2 x cuda (A 100), DDP, bf16-mixed" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
 def test_a_card_that_cannot_be_asked_is_a_short_error():
     with pytest.raises(ZooError, match=r"GPU 1 cannot be used: .*(CUDA|NVIDIA)"):

@@ -84,6 +84,7 @@ def test_the_figures_of_a_users_module_are_those_by_hand(is_manual, accumulation
     assert (folder / "layers.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [EXPERTS, ["--model.net.activation_checkpointing=true", "--data.micro_batch_size=4"]])
 def test_it_changes_no_bit(fit, flags):
     fit("run", "--model.net.dropout=0.2", *flags)
@@ -92,6 +93,7 @@ def test_it_changes_no_bit(fit, flags):
     assert [list(row) for row in rows("run")] == [COLUMNS] * 6 and not list(Path("plain").glob("layers.*"))
 
 
+@pytest.mark.slow
 def test_it_survives_a_crash_and_a_fork_inherits_it(fit, zoo_command):
     fit("whole")
     fit("run", *callback("Crash", after=11), status=1)  # past the row of step 10, with a checkpoint of step 8

@@ -95,6 +95,7 @@ def test_a_runs_checkpoint_loads_as_a_lightning_module(corpus):
     assert LanguageModel.load_from_checkpoint(ROOT / "tests/stored/1/run/checkpoints/last.ckpt").hparams.lr == 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [[], ["--model.optimizer={class_path: SGD, init_args: {momentum: 0.5}}"]])
 def test_a_stock_cli(corpus, monkeypatch, optimizer):
     monkeypatch.setattr(sys, "argv", ["train.py"])

@@ -39,6 +39,7 @@ def tune(net, folder="run", **lora):
     return model.net
 
 
+@pytest.mark.slow
 def test_a_run_holds_adapters_alone_and_every_command_opens_it(base, fit, zoo_command):
     assert "LoRA trains 1,024 parameters" in fit("run", *LORA, "--model.lr=0.02")
     stored, scores = saved("run"), [row["val_loss"] for row in metrics("run") if "val_loss" in row]
@@ -54,6 +55,7 @@ def test_a_run_holds_adapters_alone_and_every_command_opens_it(base, fit, zoo_co
     assert not torch.allclose(zoo.load("base")[0](TOKENS), model.net(TOKENS), atol=1e-2)
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly(base, fit, zoo_command):
     flags = [*LORA, "--model.lora.dropout=0.2", "--model.lora.targets=attn", "--model.net.dropout=0.1"]
     fit("whole", *flags)
@@ -74,6 +76,7 @@ def test_ddp_and_fsdp2_equal_one_process(base, fit):
     torch.testing.assert_close(saved("run")["state_dict"], saved("whole")["state_dict"], rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_outlives_its_base(base, fit, zoo_command):
     fit("whole", *LORA)
     fit("run", *LORA, *callback("Signal", after=3), status=143)
@@ -89,6 +92,7 @@ def test_a_run_outlives_its_base(base, fit, zoo_command):
     assert_opens_as_trained("moved", zoo.load("whole")[0], tolerance=0)
 
 
+@pytest.mark.slow
 def test_its_config_and_its_forks_need_only_the_kept_base(base, fit, zoo_command):
     fit("run", *LORA, "--trainer.max_steps=2")
     shutil.rmtree("base")
@@ -112,6 +116,7 @@ def test_the_base_is_copied_where_it_cannot_be_linked(base, monkeypatch, source)
     assert_opens_as_trained("run", net)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["base", "out"])
 def test_a_base_that_changed_since_it_was_loaded_is_refused_before_training(base, fit, source):
     export(*zoo.load("base"), "out")
@@ -124,6 +129,7 @@ def test_a_base_that_changed_since_it_was_loaded_is_refused_before_training(base
     assert_opens_as_trained("run", tune(zoo.load("base")[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("base_dtype", [None, "float32", "bfloat16"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
 def test_a_base_that_was_loaded_in_another_dtype(corpus, zoo_command, dtype, base_dtype):
@@ -155,6 +161,7 @@ def test_a_longer_context(fit):
     assert_opens_as_trained("run", net)
 
 
+@pytest.mark.slow
 def test_a_missing_or_changed_base_is_named(base, fit, zoo_command):
     fit("run", *LORA, "--trainer.max_steps=2")
     shutil.rmtree("run/base")
@@ -175,6 +182,7 @@ def test_a_missing_or_changed_base_is_named(base, fit, zoo_command):
     zoo.load("run")
 
 
+@pytest.mark.slow
 def test_a_run_finds_its_base_from_another_folder_and_after_both_moved(base, monkeypatch, tmp_path):
     net = tune(zoo.load("base")[0])
     shutil.rmtree("run/base")
@@ -186,6 +194,7 @@ def test_a_run_finds_its_base_from_another_folder_and_after_both_moved(base, mon
     assert_opens_as_trained("run", net)
 
 
+@pytest.mark.slow
 def test_the_base_can_be_an_export_or_a_lora_run(base, zoo_command):
     zoo_command("export", "base", "out")
     tune(zoo.load("out")[0], "first")
@@ -197,6 +206,7 @@ def test_the_base_can_be_an_export_or_a_lora_run(base, zoo_command):
     assert zoo.load("second")[0].family == "gpt2"
 
 
+@pytest.mark.slow
 def test_a_bf16_base_has_fp32_adapters(base, fit):
     fit("run", *LORA, "--model.lora.base_dtype=bfloat16", "--model.lr=0.03", "--model.objective=MultiTokenPrediction")
     net = LanguageModel.load_from_checkpoint("run/checkpoints/last.ckpt").net
@@ -205,6 +215,7 @@ def test_a_bf16_base_has_fp32_adapters(base, fit):
     assert_opens_as_trained("cast", tune(zoo.load("base")[0], "cast", base_dtype="bfloat16").float())
 
 
+@pytest.mark.slow
 def test_a_balancing_bias_is_saved(fit, zoo_command):
     short = ["--data.path=corpus.txt", "--trainer.max_steps=1", "--data.global_batch_size=2"]
     zoo_command("fit", f"--config={ROOT}/configs/tiny_deepseek_v3.yaml", *short, "--trainer.default_root_dir=base")
@@ -215,6 +226,7 @@ def test_a_balancing_bias_is_saved(fit, zoo_command):
     assert_opens_as_trained("run", net, tolerance=1e-4)
 
 
+@pytest.mark.slow
 def test_a_base_that_no_file_holds_is_saved_whole(base):
     assert_opens_as_trained("built", tune(sharpen(zoo.GPT(257, 16, 2, 1, 16)), "built"), tolerance=1e-4)
     net = zoo.load("base")[0]
@@ -240,6 +252,7 @@ def test_it_needs_a_pretrained_model(fit):
     assert "--model.pretrained" in fit("run", "--model.lora.rank=8", status=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_users_part_is_adapted_and_passes_the_checks(fit, dtype):
     fit("base", f"--config={ROOT}/examples/gated_attention.yaml", "--trainer.max_steps=1")

@@ -101,6 +101,7 @@ def test_under_lora_the_reference_is_the_base_and_no_copy(base):
     assert net.training and torch.equal(net.eval()(tokens), tuned) and not torch.allclose(tuned, start(tokens))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("idea", IDEAS)
 def test_it_learns_resumes_exactly_and_scores_what_it_saves(zoo_command, base, idea):
     def fit(folder, *flags, status=0):
@@ -130,6 +131,7 @@ def test_two_ranks_equal_one(zoo_command, base, idea, strategy):
     assert_same_curve("one", "two", tolerance=1e-3)
 
 
+@pytest.mark.slow
 def test_a_fork_keeps_the_reference_of_its_parent(zoo_command, base):
     zoo_command("fit", *DPO, "--trainer.default_root_dir=run", "--keep_every_steps=4")
     fork = ["fit", "--ckpt_path=run/checkpoints/step-4.ckpt", "--trainer.accelerator=cpu"]
@@ -187,6 +189,7 @@ def test_the_reference_pass_stays_out_of_the_layers_figures(base):
     assert not seen.stream
 
 
+@pytest.mark.slow
 def test_a_teacher_is_found_from_any_folder(zoo_command, base, monkeypatch):
     data = f"--data.path={Path('corpus.txt').absolute()}"
     zoo_command("fit", *DISTILLATION, data, "--trainer.default_root_dir=run", *callback("Signal", after=5), status=143)
@@ -203,6 +206,7 @@ def test_a_reference_that_has_no_source_is_saved(pairs):
     torch.testing.assert_close(loaded.objective.reference.net.state_dict(), start)
 
 
+@pytest.mark.slow
 def test_what_cannot_work_is_refused_before_anything_is_written(zoo_command, base):
     def refusal(*flags):
         message = zoo_command("fit", *flags, "--trainer.default_root_dir=run", status=1)

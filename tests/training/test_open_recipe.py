@@ -25,6 +25,7 @@ def teacher(fit):
     fit("teacher", "--model.net.block.mlp=MixtureOfExperts", "--model.net.dropout=0.3", "--trainer.max_steps=4")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("idea", IDEAS, ids=lambda idea: idea[0])
 def test_it_learns_resumes_exactly_and_scores_what_it_saves(fit, zoo_command, teacher, idea):
     fit("whole", PLUGIN, *idea)
@@ -64,6 +65,7 @@ def test_validation_follows_the_objective(corpus):
     assert first_score(Doubled) == pytest.approx(2 * first_score("NextToken"))
 
 
+@pytest.mark.slow
 def test_a_loss_per_row_is_divided_by_the_rows_of_the_global_batch(fit):
     fit("tokens", "--model.optimizer=adamw")
     fit("rows", PLUGIN, "--model.objective=PerRow", "--model.optimizer=adamw", "--data.micro_batch_size=2")
@@ -85,6 +87,7 @@ def test_a_mean_in_place_of_a_sum_is_refused(corpus, reduce):
     fit_in_python(model, TextData(corpus), max_steps=1, allow_breach=["objective"])
 
 
+@pytest.mark.slow
 def test_a_teacher_is_not_saved_counted_or_trained_but_it_belongs_to_the_identity(fit, teacher):
     plain, taught = fit("plain"), fit("run", PLUGIN, *TEACHER)
     assert plain.splitlines()[0] == taught.splitlines()[0]
@@ -119,6 +122,7 @@ def test_a_part_learns_the_step(fit):
     assert sys.modules["growing"].SEEN[-3:] == [(0, 3), (1, 3), (2, 3)]
 
 
+@pytest.mark.slow
 def test_when_a_schedule_free_run_validates_does_not_change_it(fit):
     fit("often", PLUGIN, *SCHEDULE_FREE, "--trainer.val_check_interval=1")
     fit("once", PLUGIN, *SCHEDULE_FREE, "--trainer.val_check_interval=12")

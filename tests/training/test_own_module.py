@@ -52,6 +52,7 @@ def own(zoo_command):
     sys.modules.pop("own_module", None)
 
 
+@pytest.mark.slow
 def test_it_gets_the_run_folder(own, zoo_command):
     assert "Finished at step 21: val_loss" in own("run")
     assert [row["step"] for row in metrics("run") if "val_accuracy" in row] == [7, 14, 21]
@@ -91,6 +92,7 @@ def test_it_resumes_exactly_within_and_between_epochs(own, step):
     assert_identical("whole", "run")
 
 
+@pytest.mark.slow
 def test_it_forks_and_grows_under_a_schedule_that_is_made_anew(own):
     own("parent", "--keep_every_steps=10")
     own("fork", "--ckpt_path=parent/checkpoints/step-10.ckpt", "--model.lr=0.0015", "--data.batch_size=16")
@@ -195,6 +197,7 @@ def train(folder, loader, cls=Regression, **options):
     return fit_in_python(cls(), loader, validation, default_root_dir=folder, **{"max_steps": 14} | QUICK | options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cls", "loader", "options"),
     [

@@ -19,6 +19,7 @@ from zoo.optim.shards import full_tensor
 from zoo.training import LanguageModel
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", registry.names(torch.optim.Optimizer))
 def test_each_optimizer_resumes_exactly(fit, name):
     flags = [f"--model.optimizer={name}", "--trainer.max_steps=4"]
@@ -64,6 +65,7 @@ class Soap(torch.optim.Optimizer):
                 param.data -= group["lr"] * (update @ state["basis"].T if "basis" in state else update)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cls", "option", "n_kept"), [(RowNormalisedMuon, "beta=0.8", 2), (Soap, "every=4", 4)])
 def test_a_users_optimizer_for_hidden_matrices_trains_and_resumes_exactly(fit, cls, option, n_kept):
     zoo.register(cls)
@@ -143,6 +145,7 @@ def test_a_saved_state_survives_a_new_option_of_the_optimizer():
     assert all(group["newer"] == 3 for group in optimizer.param_groups)
 
 
+@pytest.mark.slow
 def test_patterns_scale_and_freeze(fit):
     flags = ["--model.frozen=[positions]", '--model.lr_scales={"blocks.0": 0, "*.bias": 2}', "--trainer.max_steps=2"]
     fit("short", *flags, "--trainer.max_steps=1")
@@ -219,6 +222,7 @@ def test_objectives_equal_their_formulas(monkeypatch, chunk):
         torch.testing.assert_close(*zip(results, gradients, strict=True), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_train_loss_stays_the_cross_entropy_and_a_term_has_its_column(fit):
     fit("plain", "--trainer.log_every_n_steps=1")
     fit("run", "--trainer.log_every_n_steps=1", "--model.objective.z_loss=0.1")
@@ -227,6 +231,7 @@ def test_train_loss_stays_the_cross_entropy_and_a_term_has_its_column(fit):
     assert first["z_loss"] == pytest.approx(0.1 * math.log(257) ** 2, rel=0.02)
 
 
+@pytest.mark.slow
 def test_they_are_listed_printed_and_part_of_the_identity(fit, zoo_command):
     assert all(name in zoo_command("list") for name in ("Cosine", "MultiTokenPrediction", "z_loss", "SGD", "muon"))
     flags = ["--model.optimizer=SGD", "--model.optimizer.momentum=0.5", "--model.schedule=Cosine"]

@@ -12,6 +12,7 @@ from tests.helpers import assert_identical, assert_same_curve, callback, metrics
 HARD = ["--model.net.dropout=0.1", "--data.micro_batch_size=4", "--data.val_share=0.9", "--save_every_steps=3"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("after", [1, 2, 7, 8, 9, 22])
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
 def test_a_signal_saves_at_the_next_step_and_the_run_ends_the_same(fit, after, number, status):
@@ -59,6 +60,7 @@ def test_a_run_can_grow_but_not_shrink(fit):
     assert "trainer.max_steps: 16 there, 12 here" in fit("run", status=1)
 
 
+@pytest.mark.slow
 def test_micro_batch_precision_and_logging_may_change(fit):
     fit("whole", "--model.optimizer=adamw")
     fit("run", "--model.optimizer=adamw", "--data.micro_batch_size=2", *callback("Signal", after=18), status=143)

@@ -85,6 +85,7 @@ def test_lora_learns_to_stop_at_a_token_whose_row_was_never_trained(dtype):
     assert changed == sorted([markers["<|turn|>"], markers["<|done|>"]])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_without_rows_goes_on_without(base, fit, monkeypatch):
     flags = [*BASE, ROWS, *LORA]
     with monkeypatch.context() as patch:
@@ -96,6 +97,7 @@ def test_a_checkpoint_without_rows_goes_on_without(base, fit, monkeypatch):
     assert "and the rows of 1 token" in fit("new", *flags)
 
 
+@pytest.mark.slow
 def test_a_fork_onto_other_data_adds_the_rows_that_it_needs(base, fit, zoo_command):
     def fork(run, folder, *flags):
         flags = [f"--ckpt_path={run}/checkpoints/last.ckpt", f"--trainer.default_root_dir={folder}", *flags]

@@ -12,6 +12,7 @@ from zoo.training import LanguageModel, TextData
 from zoo.training import fit as fit_in_python
 
 
+@pytest.mark.slow
 def test_the_whole_model_and_muon_compile_once_with_no_break(fit, monkeypatch):
     backend, real = CompileCounterWithBackend("aot_eager"), torch.compile
     monkeypatch.setattr(

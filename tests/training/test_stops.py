@@ -36,6 +36,7 @@ def test_a_signal_in_a_validation_alone_is_no_success(fit, zoo_command):
     assert "SIGTERM" in zoo_command("validate", "run", *stop, status=143)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("output", ["pipe", "terminal", "full"])
 def test_output_that_can_no_longer_be_written_saves_and_stops(fit, monkeypatch, output):
     fit("whole")
@@ -53,6 +54,7 @@ def test_output_that_can_no_longer_be_written_saves_and_stops(fit, monkeypatch, 
     assert_identical("whole", "run")
 
 
+@pytest.mark.slow
 def test_a_real_process_piped_into_head(corpus):
     flags = ["--config=tiny.yaml", "--trainer.default_root_dir=run", "--trainer.max_steps=100000"]
     process = subprocess.Popen([*ZOO, "fit", *flags], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)

@@ -3,6 +3,8 @@
 from datetime import date
 from pathlib import Path
 
+import pytest
+
 import zoo
 from tests.data.tokenizer_kinds import PLAIN, save_model, write_chats
 from tests.helpers import assert_identical, callback, metrics
@@ -15,6 +17,7 @@ def today_is(monkeypatch, day):
     monkeypatch.setattr("zoo.data.chat_template.date", type("date", (date,), {"today": lambda: day}))
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_date(zoo_command, monkeypatch):
     save_model(template="{{ strftime_now('%d %B') }}" + PLAIN)
     command = [*TUNE, "--data.path", write_chats(), "--data.seq_len=64", "--trainer.max_steps=4"]
