@@ -205,7 +205,6 @@ def test_a_tokenizer_that_adds_a_space_gives_the_same_tokens_in_pieces(llama2_st
 
 def test_streaming_after_a_long_run_of_fallback_bytes(llama2_style, monkeypatch):
     net, tokenizer = llama2_style
-    monkeypatch.setattr(
-        "zoo.inference.text.new_tokens", lambda *_, **options: enumerate(tokenizer.encode("日本 a")[1:])
-    )
+    ids = tokenizer.encode("日本 a")[1:]
+    monkeypatch.setattr("zoo.inference.text.new_tokens", lambda *_, **options: ((0, token) for token in ids))
     assert "".join(stream(net, tokenizer, "日本語")) == "日本 a"
