@@ -21,12 +21,12 @@ from benchmarks import (
 from benchmarks.table import show
 
 text = sys.argv[1] if len(sys.argv) > 1 else None
-if text and not Path(text).is_file():
-    sys.exit(f"{text} does not exist.")
-if text:
+if not text:
+    print("The presets are left out. For them, add DATA=tinyshakespeare.txt; see docs/performance.md.\n")
+elif Path(text).is_file():
     show(presets.measure(text, picture="docs/time-to-loss.png"))
 else:
-    print("The presets are left out. For them, add DATA=tinyshakespeare.txt; see docs/performance.md.\n")
+    sys.exit(f"{text} does not exist.")
 decoding = (decode, compiled_decode, compiled_experts, whisper)
 for benchmark in (overhead, startup, block, mixers, *decoding, lora, long_context, loss_memory):
     show(benchmark.measure())

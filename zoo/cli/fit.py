@@ -35,10 +35,9 @@ _SHARED_LINES = {  # a flag and the others that its line also covers -> that lin
     ("--data.val_path", "--data.val_share"): "Validation text. Without it, the last .val_share is held out.",
     ("--data.field", "--data.encoding"): "The rows' field with the text. .encoding is that of the files.",
     ("--data.conversations", "--data.drop"): "Whether rows are chats. .drop leaves out their reasoning or tools.",
-    (
-        "--data.chat_template",
-        "--data.chat_template_kwargs",
-    ): "A Jinja file for chats. .chat_template_kwargs: its switches.",
+    ("--data.chat_template", "--data.chat_template_kwargs"): (
+        "A Jinja file that replaces the model's chat template. .chat_template_kwargs sets its switches."
+    ),
     ("--data.tokenizer", "--data.vocab_size"): "bytes (the default), bpe (of .vocab_size), a hub name or a file.",
     ("--data.global_batch_size", "--data.micro_batch_size"): "Sequences per step. .micro_batch_size splits them.",
 }
